@@ -1,0 +1,75 @@
+"""The `agent-rl` program. Each command is a module here, imported only when it is asked for.
+
+A command has a docstring, `define(flags)`, which adds its absl flags, and `run(flags, arguments)`, which
+may return an exit status. `arguments` holds the positional arguments and any `--config.*` overrides.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from absl import flags as absl_flags
+
+from agent_rl.errors import UsageError, unknown
+
+COMMANDS = {
+    "train": "Train an agent; the same command resumes",
+    "play": "Act in an environment yourself",
+    "loops": "Find loops in any agent's logs",
+    "report": "Write one self-contained HTML page about runs",
+}
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Takes `--config.key=value` and `--config.key value` out, since absl cannot know those names."""
+    rest, overrides, words = [], [], list(argv)
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--config."):
+            rest.append(word)
+        elif "=" not in word and words and not words[0].startswith("--"):
+            overrides.append(f"{word}={words.pop(0)}")
+        else:
+            overrides.append(word if "=" in word else f"{word}=true")
+    return rest, overrides
+
+
+def _run(name: str, argv: Sequence[str]) -> int:
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    command = importlib.import_module(f"{__name__}.{name}")
+    flags = absl_flags.FlagValues()
+    command.define(flags)
+    if "--help" in argv or "-h" in argv:
+        print(command.__doc__)
+        for key in flags:
+            default = "" if flags[key].default in (None, False) else f" (default: {flags[key].default})"
+            print(f"  --{key}: {flags[key].help}{default}")
+        return 0
+    rest, overrides = _split_overrides(argv)
+    try:
+        positional = flags([name, *rest])[1:]
+    except absl_flags.UnrecognizedFlagError as error:
+        raise unknown("flag", f"--{error.flagname}", (f"--{key}" for key in flags)) from error
+    except absl_flags.Error as error:
+        raise UsageError(f"{error} See agent-rl {name} --help.") from error
+    return command.run(flags, positional + overrides) or 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status: 2 for bad input, 130 after Ctrl-C."""
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] in ("--help", "-h", "help"):
+        print("Usage: agent-rl COMMAND [--help]\n")
+        print("\n".join(f"  {name:<9} {summary}" for name, summary in COMMANDS.items()))
+        return 0
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would ask for torch.
+    try:
+        return _run(argv[0], argv[1:])
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130

@@ -1,0 +1,63 @@
+"""What an environment is: `reset`, `step` and `close`, in text."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+from agent_rl.episode import Action, Message, Task, Tool
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """The opening of an episode."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    state_key: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """An environment's answer to an action."""
+
+    observation: str | Sequence[str] = ""
+    """One text, or one result for each of the action's calls."""
+    done: bool = False
+    reward: float | None = None
+    """Summed over the episode. If no step gives one, the episode's reward is its completion."""
+    state_key: str | None = None
+    """Equal for equal states of one task. Step advantages compare actions taken in the same state."""
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """Named numbers to log. The episode keeps the last value of each."""
+    success: bool | None = None
+    """Defaults to a completion of 1 at the end."""
+    completion: float | None = None
+    """The share of sub-goals met so far. Give it at every step if capped episodes earn partial credit."""
+
+
+class Env(Protocol):
+    """An environment. One instance lives for one episode, so keep the constructor cheap."""
+
+    def reset(self, task: Task) -> Start: ...
+
+    def step(self, action: Action) -> Step: ...
+
+    def close(self) -> None:
+        """Frees what the episode held."""
+        return
+
+
+@runtime_checkable
+class Expert(Protocol):
+    """An environment that knows a good action in its current state. No student or skill writer sees it."""
+
+    def expert(self) -> Action: ...
+
+
+@runtime_checkable
+class TaskGenerator(Protocol):
+    """An environment that brings its own tasks."""
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        """The tasks of `train`, `validation`, `test` or a split of its own: the same on every call."""
+        ...

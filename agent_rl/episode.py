@@ -1,0 +1,183 @@
+"""Tasks, turns and episodes: the plain data that every part speaks."""
+
+import dataclasses
+import enum
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from agent_rl.errors import UsageError
+
+FORMAT_VERSION = 1
+
+Message = dict[str, Any]
+"""An OpenAI-style chat message. The `arguments` of its `tool_calls` are JSON text."""
+
+Tool = dict[str, Any]
+"""An OpenAI-style tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One problem for an environment."""
+
+    id: str
+    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What `Env.reset` needs to set the problem up, as JSON values."""
+    family: str = ""
+    """Tasks of one family can share skills."""
+    privileged: str | None = None
+    """Text that only a teacher sees, such as the answer."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ToolCall:
+    """A call that the agent made. A malformed one has an `error`, and its text in `raw`."""
+
+    name: str
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    error: str | None = None
+    raw: str = ""
+
+    def __str__(self) -> str:
+        if self.error:
+            return self.raw
+        values = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.arguments.items())
+        return f"{self.name}({', '.join(values)})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Action:
+    """An agent's reply: its text, without the calls and the reasoning, and its parsed calls."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+
+    def to_message(self, turn: int) -> Message:
+        """The assistant message for this reply. Call ids are nine characters, as Mistral demands."""
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {
+                    "id": f"c{turn:05d}{index:03d}",
+                    "type": "function",
+                    "function": {
+                        "name": call.name,
+                        "arguments": call.raw
+                        if call.error
+                        else json.dumps(dict(call.arguments), ensure_ascii=False),
+                    },
+                }
+                for index, call in enumerate(self.calls)
+            ]
+        return message
+
+    @classmethod
+    def from_message(cls, message: Message) -> "Action":
+        """The inverse of `to_message`. Arguments that are no JSON object make a malformed call."""
+        calls = []
+        for call in message.get("tool_calls") or ():
+            name, raw = call["function"]["name"], call["function"]["arguments"]
+            try:
+                arguments = json.loads(raw or "{}")
+            except (ValueError, RecursionError):
+                arguments = None
+            if isinstance(arguments, dict):
+                calls.append(ToolCall(name, arguments))
+            else:
+                calls.append(ToolCall(name, error="the arguments are not a JSON object", raw=raw))
+        return cls(message.get("content") or "", tuple(calls), message.get("reasoning_content") or "")
+
+
+@dataclasses.dataclass
+class Turn:
+    """What goes with one assistant message. The token fields are empty unless a local model acted."""
+
+    reward: float | None = None
+    state_key: str | None = None
+    """The environment's key for the state in which the action was taken."""
+    truncated: bool = False
+    """Whether the reply was cut at the token limit."""
+    context: list[int] = dataclasses.field(default_factory=list)
+    """The ids between the last action and this one, or the whole context if a segment starts here."""
+    starts_segment: bool = False
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    """The action's ids, exactly as sampled."""
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    """The sampler's log-probability of each of `tokens`."""
+    pieces: list[str] = dataclasses.field(default_factory=list)
+    """The text of each of `tokens`, for display."""
+    teacher_gaps: list[float] = dataclasses.field(default_factory=list)
+    """Teacher minus student log-probability of each of `tokens`, where a teacher graded them."""
+
+
+class End(enum.StrEnum):
+    """How an episode ended."""
+
+    DONE = "done"
+    TURN_CAP = "turn_cap"
+    TOKEN_CAP = "token_cap"
+    ENV_ERROR = "env_error"
+    ENV_TIMEOUT = "env_timeout"
+    POLICY_ERROR = "policy_error"
+
+
+@dataclasses.dataclass
+class Episode:
+    """One attempt at a task. `turns` belong to the last `len(turns)` assistant messages."""
+
+    task: Task
+    sibling: int = 0
+    messages: list[Message] = dataclasses.field(default_factory=list)
+    tools: list[Tool] = dataclasses.field(default_factory=list)
+    turns: list[Turn] = dataclasses.field(default_factory=list)
+    end: End = End.DONE
+    reward: float = 0.0
+    success: bool = False
+    completion: float = 0.0
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    error: str | None = None
+    """Why the episode failed, if it did."""
+    advantage: float | None = None
+    teacher_text: str | None = None
+    """The skill or privileged text that the teacher saw when it graded this episode."""
+
+    @property
+    def failed(self) -> bool:
+        """Whether something other than the agent broke. Such an episode has no outcome."""
+        return self.end in (End.ENV_ERROR, End.ENV_TIMEOUT, End.POLICY_ERROR)
+
+    @property
+    def capped(self) -> bool:
+        return self.end in (End.TURN_CAP, End.TOKEN_CAP)
+
+    def exchanges(self) -> Iterator[tuple[Action, list[str]]]:
+        """Each of the agent's actions with the observations that answered it."""
+        replies = [i for i, message in enumerate(self.messages) if message["role"] == "assistant"]
+        replies = replies[len(replies) - len(self.turns) :]
+        for start, stop in zip(replies, [*replies[1:], len(self.messages)], strict=False):
+            answers = [message["content"] for message in self.messages[start + 1 : stop]]
+            yield Action.from_message(self.messages[start]), answers
+
+    def to_record(self) -> dict[str, Any]:
+        """This episode as a JSON object."""
+        task = {**vars(self.task), "data": dict(self.task.data)}
+        turns = [dict(vars(turn)) for turn in self.turns]
+        return {"format_version": FORMAT_VERSION, **vars(self), "task": task, "turns": turns}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Episode":
+        """The inverse of `to_record`. Other keys, such as a run's `stage` and `step`, are ignored."""
+        if record["format_version"] > FORMAT_VERSION:
+            raise UsageError(
+                f"This episode has format version {record['format_version']}, and this release reads up "
+                f"to {FORMAT_VERSION}. Upgrade agent_rl."
+            )
+        values = {field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record}
+        values["task"] = Task(**record["task"])
+        values["turns"] = [Turn(**turn) for turn in record["turns"]]
+        values["end"] = End(record["end"])
+        return cls(**values)
