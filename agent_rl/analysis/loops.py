@@ -1,0 +1,145 @@
+"""Finds where an agent repeats itself: the same action, a short cycle of actions, or a span of text."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+
+from agent_rl.episode import Action, Message, ToolCall
+
+MIN_REPEATS = 4
+MAX_CYCLE = 3
+MIN_TEXT_LOOP_CHARACTERS = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A call loop or a cycle. A viewer can hide `messages[fold:stop]`, which only repeat."""
+
+    actions: tuple[str, ...]
+    """What is repeated: one action in a call loop, two or three in a cycle."""
+    repeats: int
+    start: int
+    fold: int
+    stop: int
+
+
+@dataclasses.dataclass(frozen=True)
+class TextLoop:
+    """`text[start:stop]` is the same `period` characters over and over."""
+
+    start: int
+    stop: int
+    period: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Loops:
+    """The repetition in one episode."""
+
+    longest_run: int
+    """The most identical actions in a row: 1 if none repeats, 0 if the agent never acted."""
+    spans: tuple[Span, ...]
+    text_loops: tuple[int, ...]
+    """The index of each message that has a text loop."""
+
+    @property
+    def looped(self) -> bool:
+        """Whether there is a call loop. Cycles and text loops are counted separately."""
+        return self.longest_run >= MIN_REPEATS
+
+    @property
+    def cycled(self) -> bool:
+        return any(len(span.actions) > 1 for span in self.spans)
+
+    @property
+    def text_looped(self) -> bool:
+        return bool(self.text_loops)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Move:
+    """One call, or one reply without calls. It and its answers are `messages[start:stop]`."""
+
+    action: ToolCall | str
+    key: tuple[object, ...]
+    start: int
+    stop: int
+
+
+def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -> Loops:
+    """The loops in a conversation.
+
+    Calls are identical if tool and arguments are, whatever the key order or spacing. A reply without calls
+    repeats only if its observation does too, since four moves to the left can all be good ones.
+    `same_observation` holds calls to that rule as well.
+    """
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    moves: list[_Move] = []
+    text_loops = []
+    for start, stop in itertools.pairwise([*replies, len(messages)]):
+        action = Action.from_message(messages[start])
+        answers = [message.get("content") for message in messages[start + 1 : stop]]
+        if not action.calls:
+            moves.append(_Move(action.text.strip(), (action.text.split(), answers), start, stop))
+        for index, call in enumerate(action.calls):
+            answer = answers[index] if len(answers) == len(action.calls) else answers
+            key = (call.name, _canonical_arguments(call), answer if same_observation else None)
+            moves.append(_Move(call, key, start, stop))
+        if any(map(find_text_loop, (action.text, action.reasoning, *(call.raw for call in action.calls)))):
+            text_loops.append(start)
+    keys = [move.key for move in moves]
+    longest_run = max((len(list(run)) for _, run in itertools.groupby(keys)), default=0)
+    spans = [span for period in range(1, MAX_CYCLE + 1) for span in _spans(moves, period)]
+    return Loops(longest_run, tuple(sorted(spans, key=lambda span: span.start)), tuple(text_loops))
+
+
+def _canonical_arguments(call: ToolCall) -> str:
+    return "".join(call.raw.split()) if call.error else json.dumps(call.arguments, sort_keys=True)
+
+
+def _spans(moves: Sequence[_Move], period: int) -> Iterator[Span]:
+    """Each stretch in which the same `period` moves come round at least `MIN_REPEATS` times."""
+    first = 0
+    echoes = (move.key == later.key for move, later in zip(moves, moves[period:], strict=False))
+    for echoed, stretch in itertools.groupby(echoes):
+        length = len(list(stretch))
+        repeats, unit = length // period + 1, moves[first : first + period]
+        if echoed and repeats >= MIN_REPEATS:
+            is_call_loop = all(move.key == unit[0].key for move in unit)
+            if is_call_loop == (period == 1):
+                last = moves[first + repeats * period - 1]
+                actions = tuple(str(move.action) for move in unit)
+                yield Span(actions, repeats, unit[0].start, unit[-1].stop, last.stop)
+        first += length
+
+
+def find_text_loop(text: str) -> TextLoop | None:
+    """A span that comes four or more times in a row over at least 60 characters, if there is one.
+
+    A regular expression would take quadratic time. Instead, periods of up to 15, 30, 60, ... characters
+    are tried in turn. A sample of that size is taken often enough that one must fall inside any loop,
+    where its next occurrence gives the period.
+    """
+    size = MIN_TEXT_LOOP_CHARACTERS // MIN_REPEATS
+    shortest_period = size
+    while shortest_period * MIN_REPEATS <= len(text):
+        stride = (MIN_REPEATS - 1) * shortest_period - size + 1
+        for at in range(0, len(text) - size, stride):
+            again = text.find(text[at : at + size], at + 1, at + 2 * size)
+            if again > 0:
+                loop = _extend(text, at, again - at)
+                if loop.stop - loop.start >= max(MIN_TEXT_LOOP_CHARACTERS, MIN_REPEATS * loop.period):
+                    return loop
+        shortest_period, size = size + 1, 2 * size
+    return None
+
+
+def _extend(text: str, at: int, period: int) -> TextLoop:
+    """The longest stretch around `at` that has this period."""
+    start, stop = at, at + period
+    while start > 0 and text[start - 1] == text[start - 1 + period]:
+        start -= 1
+    while stop < len(text) and text[stop] == text[stop - period]:
+        stop += 1
+    return TextLoop(start, stop, period)

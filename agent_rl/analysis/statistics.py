@@ -1,0 +1,76 @@
+"""What a set of episodes scores, with 95% intervals."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from agent_rl.analysis.intervals import Interval, clustered_mean
+from agent_rl.analysis.loops import find_loops
+from agent_rl.episode import End, Episode
+
+MEASURES = (
+    "success", "completion", "reward", "finish_rate", "turns", "loop_rate", "cycle_rate", "text_loop_rate",
+)  # fmt: skip
+
+
+def measure(episode: Episode) -> dict[str, float]:
+    """One episode's value for each of `MEASURES`, its `longest_run`, and its metrics as `env/NAME`."""
+    loops = find_loops(episode.messages)
+    values = {
+        "success": episode.success,
+        "completion": episode.completion,
+        "reward": episode.reward,
+        "finish_rate": episode.end == End.DONE,
+        "turns": len(episode.turns),
+        "loop_rate": loops.looped,
+        "cycle_rate": loops.cycled,
+        "text_loop_rate": loops.text_looped,
+        "longest_run": loops.longest_run,
+        **{f"env/{name}": value for name, value in episode.metrics.items()},
+    }
+    return {key: float(value) for key, value in values.items() if math.isfinite(value)}
+
+
+def bounds(key: str, values: Sequence[float]) -> Interval | None:
+    """(0, 1) if the measure is a share. Rewards and metrics count as one when all their values could be."""
+    return (0.0, 1.0) if key != "turns" and all(0 <= value <= 1 for value in values) else None
+
+
+def pass_at_k(samples: int, successes: int, k: int) -> float:
+    """The chance that k of a task's samples, drawn without replacement, include a success."""
+    return 1 - math.comb(samples - successes, k) / math.comb(samples, k)
+
+
+def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Counts, and means over episodes with `KEY_interval` beside each, as a flat JSON object.
+
+    Episodes in which something other than the agent broke count in `failed` and nowhere else, not even in
+    `episodes`. What cannot be estimated is None.
+    """
+    scored = [episode for episode in episodes if not episode.failed]
+    values: dict[str, dict[str, list[float]]] = collections.defaultdict(dict, {key: {} for key in MEASURES})
+    for episode in scored:
+        for key, value in measure(episode).items():
+            values[key].setdefault(episode.task.id, []).append(value)
+    outcomes = values["success"]
+    summary: dict[str, Any] = {
+        "episodes": len(scored),
+        "failed": len(episodes) - len(scored),
+        "tasks": len(outcomes),
+        "longest_run": int(max(map(max, values.pop("longest_run", {}).values()), default=0)),
+    }
+    samples = max(map(len, outcomes.values()), default=0)
+    if samples > 1:
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+            values[f"pass_at_{k}"] = {
+                task: [pass_at_k(len(tries), int(sum(tries)), k)]
+                for task, tries in outcomes.items()
+                if len(tries) >= k
+            }
+    for key, by_task in values.items():
+        clusters = list(by_task.values())
+        limits = bounds(key, [value for cluster in clusters for value in cluster])
+        mean, interval = clustered_mean(clusters, limits) if clusters else (None, None)
+        summary[key], summary[f"{key}_interval"] = mean, list(interval) if interval else None
+    return summary
