@@ -1,0 +1,38 @@
+"""One decoder for every supported family: its variables, their sharding, loading and export."""
+
+from agent_rl.model.architecture import NO_WINDOW, Architecture
+from agent_rl.model.decoder import REMAT, Attend, forward, output_embedding
+from agent_rl.model.export import export
+from agent_rl.model.hub import locate, read_architecture
+from agent_rl.model.loading import load_params
+from agent_rl.model.pretrained import DTYPES, Model, load_pretrained
+from agent_rl.model.products import default_dtype, matmul
+from agent_rl.model.sharding import BATCH, check_mesh, make_mesh, shardings
+from agent_rl.model.variables import abstract_variables, init_lora, init_params
+from agent_rl.model.weights import Variables
+
+__all__ = [
+    "BATCH",
+    "DTYPES",
+    "NO_WINDOW",
+    "REMAT",
+    "Architecture",
+    "Attend",
+    "Model",
+    "Variables",
+    "abstract_variables",
+    "check_mesh",
+    "default_dtype",
+    "export",
+    "forward",
+    "init_lora",
+    "init_params",
+    "load_params",
+    "load_pretrained",
+    "locate",
+    "make_mesh",
+    "matmul",
+    "output_embedding",
+    "read_architecture",
+    "shardings",
+]

@@ -1,0 +1,167 @@
+"""Writes a model as a Hugging Face folder or a PEFT adapter."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from flax.traverse_util import flatten_dict
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from agent_rl.errors import UsageError
+from agent_rl.model.hub import TOKENIZER_FILES
+from agent_rl.model.pretrained import Model
+from agent_rl.model.products import matmul
+from agent_rl.model.tensors import INDEX_FILE, SINGLE_FILE, read_json
+from agent_rl.model.weights import PROJECTIONS, base_weights, lora_weights
+
+# A file is built in memory and written whole, since an object store cannot append.
+SHARD_BYTES = 2**30
+
+# Each tensor's name, size in bytes, and a function that all hosts must call to get it.
+_Tensors = Iterator[tuple[str, int, Callable[[], np.ndarray]]]
+
+
+def export(model: Model, out: epath.PathLike, adapter: bool = False, base_name: str | None = None) -> None:
+    """Writes the model with any LoRA merged in, or with `adapter` only the LoRA, for the base `base_name`.
+
+    Every host must call this. The first one writes.
+    """
+    folder = epath.Path(out).expanduser()
+    if adapter and "lora" not in model.variables:
+        raise UsageError("The model was trained without LoRA, so it has no adapter. Export the whole model.")
+    config = read_json(model.folder / "config.json")
+    _on_first_host(folder, lambda: _claim(folder))
+    _on_first_host(folder, lambda: _copy_tokenizer(model.folder, folder))
+    if adapter:
+        _write_tensors(
+            folder / "adapter_model.safetensors", {n: get for n, _, get in _adapter_tensors(model)}
+        )
+        name, config = "adapter_config.json", _adapter_config(model, base_name or str(model.folder))
+    else:
+        # Rounding a merged weight to bfloat16 would lose most of what the adapter learned.
+        dtype = (
+            np.dtype("float32") if "lora" in model.variables else model.variables["params"]["embedding"].dtype
+        )
+        _write_shards(folder, _merged_tensors(model, dtype))
+        name, config = "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name}
+    # The config comes last, so that an interrupted export does not look like a model.
+    _write_json(folder / name, config)
+
+
+def _on_first_host(path: epath.Path, action: Callable[[], Any]) -> None:
+    """Runs `action` on one host, and fails on all if it fails, so that none is left waiting."""
+    problem = None
+    if jax.process_index() == 0:
+        try:
+            action()
+        except UsageError as error:
+            problem = str(error)
+        except OSError as error:
+            problem = f"Cannot write {path} ({error}). Choose a writable folder with enough space."
+    failed = problem is not None
+    if jax.process_count() > 1:
+        failed = bool(multihost_utils.broadcast_one_to_all(np.int32(failed)))
+    if failed:
+        raise UsageError(problem or f"The first host could not write {path}. Its log says why.")
+
+
+def _claim(folder: epath.Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} exists and is not an empty folder. Export to a new one.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _copy_tokenizer(source: epath.Path, folder: epath.Path) -> None:
+    for pattern in TOKENIZER_FILES:
+        target = (folder / pattern).parent
+        for file in source.glob(pattern):
+            target.mkdir(exist_ok=True)
+            (target / file.name).write_bytes(file.read_bytes())
+
+
+def _write_json(path: epath.Path, value: dict[str, Any]) -> None:
+    _on_first_host(path, lambda: path.write_text(json.dumps(value, indent=2) + "\n"))
+
+
+def _write_tensors(path: epath.Path, getters: dict[str, Callable[[], np.ndarray]]) -> None:
+    tensors = {name: get() for name, get in getters.items()}
+    _on_first_host(path, lambda: path.write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"})))
+
+
+def _write_shards(folder: epath.Path, tensors: _Tensors) -> None:
+    shards: list[dict[str, Callable[[], np.ndarray]]] = []
+    total, room = 0, 0
+    for name, size, get in tensors:
+        if size > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = get
+        total, room = total + size, room - size
+    if len(shards) == 1:
+        return _write_tensors(folder / SINGLE_FILE, shards[0])
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_tensors(folder / file, shard)
+        files |= dict.fromkeys(shard, file)
+    _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
+
+
+def _merged_tensors(model: Model, dtype: np.dtype) -> _Tensors:
+    params, lora = flatten_dict(model.variables["params"]), model.variables.get("lora")
+    for path, weight in base_weights(model.architecture).items():
+        factors = lora["layers"][path[1]] if lora and path[-1] == "kernel" else None
+        for layer, name in enumerate(weight.tensor_names):
+            get = functools.partial(
+                _gather, model, params[path], layer if weight.stacked else None, factors, dtype
+            )
+            yield name, math.prod(weight.tensor_shape) * dtype.itemsize, get
+
+
+def _adapter_tensors(model: Model) -> _Tensors:
+    lora, dtype = flatten_dict(model.variables["lora"]), np.dtype("float32")
+    for path, weight in lora_weights(model.architecture).items():
+        for layer, name in enumerate(weight.tensor_names):
+            get = functools.partial(_gather, model, lora[path], layer, None, dtype)
+            yield name, math.prod(weight.tensor_shape) * dtype.itemsize, get
+
+
+def _gather(model: Model, array: jax.Array, layer: int | None, factors: Any, dtype: np.dtype) -> np.ndarray:
+    """One tensor as a checkpoint holds it. Taking a layer at a time needs little memory on a device."""
+    everywhere = NamedSharding(model.mesh, PartitionSpec())
+    tensor = _tensor(array, layer, factors, model.architecture.lora_alpha, everywhere)
+    return np.ascontiguousarray(tensor.addressable_data(0), dtype)
+
+
+@functools.partial(jax.jit, static_argnames="sharding")
+def _tensor(
+    array: jax.Array, layer: int | None, factors: Any, alpha: float, sharding: NamedSharding
+) -> jax.Array:
+    if layer is not None:
+        array = array[layer].T
+    if factors is not None:
+        a, b = factors["a"][layer], factors["b"][layer]
+        array += alpha / a.shape[1] * matmul(b.T, a.T, jnp.float32)
+    return jax.lax.with_sharding_constraint(array, sharding)
+
+
+def _adapter_config(model: Model, base_name: str) -> dict[str, Any]:
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "r": model.architecture.lora_rank,
+        "lora_alpha": model.architecture.lora_alpha,
+        "lora_dropout": 0.0,
+        "target_modules": list(PROJECTIONS),
+        "bias": "none",
+        "inference_mode": True,
+    }

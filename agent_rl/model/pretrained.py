@@ -1,0 +1,40 @@
+"""A model that is ready to run."""
+
+import dataclasses
+
+import jax
+from etils import epath
+from jax.sharding import Mesh
+
+from agent_rl.errors import unknown
+from agent_rl.model.architecture import Architecture
+from agent_rl.model.hub import locate, read_architecture
+from agent_rl.model.loading import load_params
+from agent_rl.model.sharding import make_mesh
+from agent_rl.model.weights import Variables
+
+DTYPES = ("float32", "bfloat16")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """Variables on a mesh, the type that products are computed in, and the folder of the config and tokenizer."""
+
+    architecture: Architecture
+    variables: Variables = dataclasses.field(repr=False)
+    mesh: Mesh
+    dtype: str
+    folder: epath.Path
+
+
+def load_pretrained(
+    name_or_folder: epath.PathLike, dtype: str = "float32", mesh: Mesh | None = None
+) -> Model:
+    """Loads a model with its weights stored in `dtype`, on one device unless there is a mesh."""
+    if dtype not in DTYPES:
+        raise unknown("dtype", str(dtype), DTYPES)
+    if mesh is None:
+        mesh = make_mesh(1, 1, 1, jax.local_devices()[:1])
+    folder = locate(name_or_folder)
+    arch = read_architecture(folder)
+    return Model(arch, {"params": load_params(folder, arch, mesh, dtype)}, mesh, dtype, folder)
