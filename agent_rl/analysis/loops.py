@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from agent_rl.episode import Action, Message, ToolCall
+from agent_rl.episode import Action, Episode, Message, ToolCall
 
 MIN_REPEATS = 4
 MAX_CYCLE = 3
 MIN_TEXT_LOOP_CHARACTERS = 60
+WORST_LOOPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,35 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
     longest_run = max((len(list(run)) for _, run in itertools.groupby(keys)), default=0)
     spans = [span for period in range(1, MAX_CYCLE + 1) for span in _spans(moves, period)]
     return Loops(longest_run, tuple(sorted(spans, key=lambda span: span.start)), tuple(text_loops))
+
+
+def count_loops(episodes: Iterable[Episode], *, same_observation: bool = False) -> dict[str, Any]:
+    """How many of a stream of episodes loop, and the worst loops among them, as a JSON object."""
+    total = looped = cycled = text_looped = longest_run = 0
+    worst: list[dict[str, Any]] = []
+    for episode in episodes:
+        loops = find_loops(episode.messages, same_observation=same_observation)
+        total += 1
+        looped += loops.looped
+        cycled += loops.cycled
+        text_looped += loops.text_looped
+        longest_run = max(longest_run, loops.longest_run)
+        if loops.spans:
+            span = max(loops.spans, key=lambda span: span.repeats)
+            action = " -> ".join(span.actions)[:120]
+            worst.append({"task": episode.task.id, "repeats": span.repeats, "action": action})
+            worst = sorted(worst, key=lambda loop: -loop["repeats"])[:WORST_LOOPS]
+    return {
+        "episodes": total,
+        "looped": looped,
+        "loop_rate": looped / max(total, 1),
+        "cycled": cycled,
+        "cycle_rate": cycled / max(total, 1),
+        "text_looped": text_looped,
+        "text_loop_rate": text_looped / max(total, 1),
+        "longest_run": longest_run,
+        "worst": worst,
+    }
 
 
 def _canonical_arguments(call: ToolCall) -> str:

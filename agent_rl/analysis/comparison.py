@@ -1,0 +1,198 @@
+"""Compares arms on their test episodes: means, and paired differences from a baseline arm."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from agent_rl.analysis.intervals import Interval, crossed_mean
+from agent_rl.analysis.runs import Batch, Row, Run, number
+from agent_rl.analysis.statistics import MEASURES, bounds, measure
+from agent_rl.errors import unknown
+
+COLUMNS = {"success": "Success", "completion": "Completion", "loop_rate": "Loop rate"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A mean with its 95% interval, and how many seeds and tasks it rests on."""
+
+    mean: float
+    interval: Interval | None
+    seeds: int
+    tasks: int
+    """0 if the runs kept no episodes of the same tasks, so that only their logged means could be used."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference(Estimate):
+    """An arm minus the baseline, paired by seed and task."""
+
+    within_noise: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One arm at one temperature. Both mappings are keyed by measure, such as `success`."""
+
+    arm: str
+    temperature: float
+    means: dict[str, Estimate]
+    differences: dict[str, Difference]
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """`dataclasses.asdict` makes this a JSON object."""
+
+    baseline: str
+    results: list[Result]
+    notes: list[str]
+    """What a reader must know before trusting the figures."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scores:
+    """One run's result at one temperature."""
+
+    row: Row
+    by_task: dict[str, dict[str, float]]
+    """For each measure, each task's mean over its samples."""
+
+
+def compare(arms: Mapping[str, Sequence[Run]], baseline: str | None = None) -> Comparison:
+    """Compares the arms that `runs.load_arms` gives. The baseline defaults to the first with a result."""
+    if baseline is None:
+        baseline = next((name for name, runs in arms.items() if any(map(Run.results, runs))), [*arms][0])
+    if baseline not in arms:
+        raise unknown("baseline arm", baseline, arms)
+    scores = {name: _scores(runs) for name, runs in arms.items()}
+    results = []
+    for temperature in sorted(
+        {t for by_temperature in scores.values() for t in by_temperature}, reverse=True
+    ):
+        for name in sorted(arms, key=lambda name: name != baseline):
+            if seeds := scores[name].get(temperature):
+                others = scores[baseline].get(temperature, {}) if name != baseline else {}
+                means = {key: mean for key in MEASURES if (mean := _mean([*seeds.values()], key))}
+                differences = {key: gap for key in means if (gap := _difference(seeds, others, key))}
+                results.append(Result(name, temperature, means, differences))
+    return Comparison(baseline, results, _notes(arms, results))
+
+
+def _scores(runs: Sequence[Run]) -> dict[float, dict[int, _Scores]]:
+    """The runs' results by temperature and seed."""
+    scores: dict[float, dict[int, _Scores]] = {}
+    for run in runs:
+        results = run.results()
+        batches = {t: Batch(row["stage"], "test", row["step"]) for t, row in results.items()}
+        values: dict[float, dict[str, dict[str, list[float]]]] = {t: {} for t in results}
+        for batch in set(batches.values()):
+            for temperature, episode in run.episodes(batch):
+                if temperature is not None and batches.get(temperature) == batch and not episode.failed:
+                    for key, value in measure(episode).items():
+                        values[temperature].setdefault(key, {}).setdefault(episode.task.id, []).append(value)
+        for temperature, row in results.items():
+            by_task = {
+                key: {task: sum(samples) / len(samples) for task, samples in tasks.items()}
+                for key, tasks in values[temperature].items()
+            }
+            scores.setdefault(temperature, {})[run.seed] = _Scores(row, by_task)
+    return scores
+
+
+def _table(runs: Sequence[_Scores], key: str) -> tuple[np.ndarray, int]:
+    """[runs, tasks] on the tasks that all runs share, and their count; failing that, [runs, 1] of means."""
+    tasks = sorted(set.intersection(*(set(run.by_task.get(key, ())) for run in runs)))
+    if tasks:
+        return np.array([[run.by_task[key][task] for task in tasks] for run in runs]), len(tasks)
+    return np.array([[number(run.row.get(key))] for run in runs], dtype=float), 0
+
+
+def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
+    table, tasks = _table(runs, key)
+    if np.isnan(table).any():
+        return None
+    mean, interval = crossed_mean(table, bounds(key, table.ravel().tolist()))
+    if not tasks and len(runs) == 1:
+        logged = runs[0].row.get(f"{key}_interval")
+        interval = (logged[0], logged[1]) if logged else None
+    return Estimate(mean, interval, len(runs), tasks)
+
+
+def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key: str) -> Difference | None:
+    # Equal seeds are paired first. The others are independent, so any pairing of them is valid.
+    shared = sorted(arm.keys() & baseline.keys())
+    spare = zip(sorted(arm.keys() - shared), sorted(baseline.keys() - shared), strict=False)
+    pairs = [*((seed, seed) for seed in shared), *spare]
+    if not pairs:
+        return None
+    table, tasks = _table([arm[seed] for seed, _ in pairs] + [baseline[seed] for _, seed in pairs], key)
+    if np.isnan(table).any():
+        return None
+    limits = (-1.0, 1.0) if bounds(key, table.ravel().tolist()) else None
+    mean, interval = crossed_mean(table[: len(pairs)] - table[len(pairs) :], limits)
+    return Difference(mean, interval, len(pairs), tasks, interval is None or interval[0] <= 0 <= interval[1])
+
+
+def _notes(arms: Mapping[str, Sequence[Run]], results: Sequence[Result]) -> list[str]:
+    notes = []
+    for name, runs in arms.items():
+        for run in runs:
+            rows = run.results().values()
+            if not rows:
+                notes.append(f"{name}, seed {run.seed}, has no final test result and is left out.")
+            elif (step := min(row["step"] for row in rows)) < (run.config.get("steps") or 0):
+                notes.append(f"{name}, seed {run.seed}, was last tested at step {step}, before its end.")
+            if failed := sum(row.get("failed") or 0 for row in rows):
+                notes.append(f"{name}, seed {run.seed}: {failed} test episodes failed and are left out.")
+    means = [(result.arm, result.means["success"]) for result in results if "success" in result.means]
+    if single := dict.fromkeys(arm for arm, mean in means if mean.seeds == 1):
+        notes.append(
+            f"With one seed ({', '.join(single)}), intervals allow for other tasks but not other seeds."
+        )
+    for result in results:
+        mean, gap = result.means.get("success"), result.differences.get("success")
+        if mean and 0 in (mean.tasks, (gap or mean).tasks):
+            notes.append(
+                f"{result.arm}: no episodes of shared tasks were found, so only logged means are used."
+            )
+        elif mean and gap and (gap.seeds, gap.tasks) != (mean.seeds, mean.tasks):
+            notes.append(
+                f"{result.arm}: differences use only {gap.seeds} seeds and {gap.tasks} shared tasks."
+            )
+    return list(dict.fromkeys(notes))
+
+
+def format_table(comparison: Comparison) -> str:
+    """The comparison as plain text, in percent."""
+    blocks = []
+    for temperature in dict.fromkeys(result.temperature for result in comparison.results):
+        results = [result for result in comparison.results if result.temperature == temperature]
+        rows = [["Arm", "Seeds", "Tasks", *COLUMNS.values()]]
+        gaps = [[f"Minus {comparison.baseline}", *COLUMNS.values()]]
+        for result in results:
+            first = result.means.get("success")
+            counts = [str(first.seeds), str(first.tasks or "-")] if first else ["-", "-"]
+            rows.append([result.arm, *counts, *(_cell(result.means.get(key)) for key in COLUMNS)])
+            if result.differences:
+                gaps.append([result.arm, *(_cell(result.differences.get(key)) for key in COLUMNS)])
+        blocks.append(f"Test tasks at temperature {temperature:g}, in % with 95% intervals\n{_align(rows)}")
+        if len(gaps) > 1:
+            blocks.append(_align(gaps))
+    return "\n\n".join(filter(None, [*blocks, "\n".join(comparison.notes)]))
+
+
+def _cell(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "-"
+    style = "+z.1f" if isinstance(estimate, Difference) else "z.1f"
+    text = format(100 * estimate.mean, style).rjust(5)
+    if estimate.interval:
+        text += f" [{100 * estimate.interval[0]:{style}}, {100 * estimate.interval[1]:{style}}]"
+    return f"{text} within noise" if isinstance(estimate, Difference) and estimate.within_noise else text
+
+
+def _align(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

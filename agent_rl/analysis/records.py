@@ -1,0 +1,117 @@
+"""Streams the JSON values of a file, however it was saved: as lines or one array, gzipped, in UTF-16."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from agent_rl.errors import UsageError
+
+MAX_RECORD_CHARACTERS = 64 * 2**20
+_CHUNK = 2**20
+_SPANS_LINES = re.compile(r"\s*(\[\s*[\[{\]]|\{[ \t]*\n)")
+_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+_DECODER = json.JSONDecoder(strict=False)  # Tabs inside strings are harmless.
+
+OnBadLine = Callable[[str], None]
+"""Takes a message such as `logs.jsonl:12: not valid JSON`. It may raise to stop the reading."""
+
+
+def read_records(path: epath.Path, on_bad_line: OnBadLine) -> Iterator[tuple[int, Any]]:
+    """Each line's value, or each item of a file that is one array, with the line on which it starts."""
+    line = 0
+    try:
+        with path.open("rb") as file:
+            text = _decode(file)
+            head = text.read(_CHUNK)
+            text.seek(0)
+            spans_lines = _SPANS_LINES.match(head) and not _starts_with_whole_line(head)
+            for line, value in (_document if spans_lines else _lines)(text):
+                if isinstance(value, Exception):
+                    on_bad_line(f"{path}:{line}: {_reason(value)}")
+                else:
+                    yield line, value
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        on_bad_line(f"{path}:{line + 1}: the file is damaged or cut off, and the rest is skipped ({error})")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _decode(file: Any) -> IO[str]:
+    if not file.seekable():
+        raise OSError("it is a pipe; save it as a file first")
+    start = file.read(2)
+    file.seek(0)
+    if start == b"\x1f\x8b":
+        return _decode(gzip.GzipFile(fileobj=file))
+    encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    return io.TextIOWrapper(file, encoding, errors="surrogateescape")
+
+
+def _starts_with_whole_line(head: str) -> bool:
+    try:
+        _DECODER.decode(head.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "not UTF-8; save the file in that encoding"
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
+    """The value on each line, or what is wrong with it."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), start=1):
+        if len(line) == MAX_RECORD_CHARACTERS and not line.endswith("\n"):
+            yield number, ValueError(f"longer than the limit of {MAX_RECORD_CHARACTERS:,} characters")
+            while line and not line.endswith("\n"):
+                line = text.readline(_CHUNK)
+        elif line := line.strip(" \t\n,\ufeff"):  # Joined files leave byte order marks inside.
+            try:
+                line.encode()
+                yield number, _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                yield number, error
+
+
+def _document(text: IO[str]) -> Iterator[tuple[int, Any]]:
+    """The items of an array, or objects that follow each other over many lines."""
+    buffer, at, line, in_array = "", 0, 1, False
+    while True:
+        start = _SEPARATORS.match(buffer, at).end()  # type: ignore[union-attr]
+        line, at = line + buffer.count("\n", at, start), start
+        if buffer.startswith("]" if in_array else "[", at):
+            in_array, at = not in_array, at + 1
+            continue
+        try:
+            value, stop = _DECODER.raw_decode(buffer, at)
+        except (ValueError, RecursionError) as error:
+            buffer, at = buffer[at:], 0
+            if len(buffer) >= MAX_RECORD_CHARACTERS:
+                reason = f"not valid JSON, or longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
+            elif more := text.read(max(_CHUNK, len(buffer))):  # The value may only be incomplete.
+                buffer += more
+                continue
+            elif buffer:
+                reason = _reason(error)
+            else:
+                return
+            yield line, ValueError(f"{reason}, so the rest of the file is skipped")
+            return
+        try:
+            buffer[at:stop].encode()
+        except UnicodeError as error:
+            value = error
+        yield line, value
+        line, at = line + buffer.count("\n", at, stop), stop
