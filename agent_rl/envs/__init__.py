@@ -1,0 +1,5 @@
+"""Environments: the protocol, a helper that builds one from functions, and a check of the contract."""
+
+from agent_rl.envs.protocol import Env, Expert, Start, Step, TaskGenerator
+
+__all__ = ["Env", "Expert", "Start", "Step", "TaskGenerator"]

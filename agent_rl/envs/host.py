@@ -1,0 +1,43 @@
+"""Calls an environment's methods, and turns whatever goes wrong into one short `EnvError`."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from agent_rl.envs import results
+from agent_rl.envs.faults import ContractError, EnvError, describe
+from agent_rl.envs.protocol import Env
+
+
+class Host:
+    """Holds one environment at a time in this process: made by the first call, dropped by `close`."""
+
+    def __init__(self, make_env: Callable[[], Env]) -> None:
+        self._make_env = make_env
+        self._env: Env | None = None
+
+    def call(self, method: str, *args: Any) -> Any:
+        doing = "the constructor"
+        try:
+            if method == "close":
+                doing, env, self._env = method, self._env, None
+                return getattr(env, "close", lambda: None)()
+            if self._env is None:
+                self._env = self._make_env()
+            doing = method
+            if not hasattr(self._env, method):
+                raise ContractError(f"{type(self._env).__name__} has no such method")
+            # Siblings share a task, so an environment that changes its data must get a copy.
+            result = getattr(self._env, method)(*copy.deepcopy(args))
+            if method == "reset":
+                return results.checked_start(result)
+            return results.checked_step(result, *args) if method == "step" else result
+        except ContractError as error:
+            raise ContractError(f"{method} broke the contract: {error}") from None
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Also SystemExit, from code that calls sys.exit.
+            raise EnvError(f"{doing} raised {describe(error)}") from error
+
+    def kill(self) -> None:
+        """A thread cannot be killed. It is a daemon, so it is left to itself."""

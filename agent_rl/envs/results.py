@@ -1,0 +1,107 @@
+"""Checks what `reset` and `step` return, and reduces it to plain Python values."""
+
+import json
+import math
+import numbers
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from agent_rl.envs.faults import ContractError
+from agent_rl.envs.protocol import Start, Step
+from agent_rl.episode import Action
+
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+def _wrong(what: str, expected: str, value: Any) -> str:
+    return f"{what} must be {expected}, not {type(value).__name__} {reprlib.repr(value)}"
+
+
+def _finite(value: Any) -> bool:
+    return (isinstance(value, numbers.Real) or _flag(value)) and math.isfinite(value)
+
+
+def _flag(value: Any) -> bool:
+    # By name, so that NumPy's booleans pass without importing it.
+    return type(value).__name__ in ("bool", "bool_")
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+        return False
+    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
+
+
+def _is_tool(tool: Any) -> bool:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping):
+        return False
+    return isinstance(function.get("name"), str) and isinstance(function.get("parameters", {}), Mapping)
+
+
+def checked_start(start: Any) -> Start:
+    """A copy of `start` for the caller to keep, or a `ContractError` naming each mistake."""
+    if not isinstance(start, Start):
+        raise ContractError(_wrong("the result", "an agent_rl.Start", start))
+    problems = []
+    if not isinstance(start.messages, list | tuple) or not start.messages:
+        problems.append(_wrong("messages", "a list of one or more messages", start.messages))
+    else:
+        shape = f'{{"role": one of {", ".join(_ROLES)}, "content": text}}'
+        problems += [_wrong("a message", shape, m) for m in start.messages if not _is_message(m)]
+    if not isinstance(start.tools, list | tuple):
+        problems.append(_wrong("tools", "a list", start.tools))
+    else:
+        shape = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
+        problems += [_wrong("a tool", shape, tool) for tool in start.tools if not _is_tool(tool)]
+    if not isinstance(start.state_key, str | None):
+        problems.append(_wrong("state_key", "text", start.state_key))
+    if problems:
+        raise ContractError("; ".join(problems))
+    try:
+        messages, tools = json.loads(json.dumps([start.messages, start.tools]))
+    except (TypeError, ValueError) as error:
+        raise ContractError(f"messages and tools must hold only JSON values: {error}") from None
+    return Start(messages, tools, start.state_key)
+
+
+def checked_step(step: Any, action: Action) -> Step:
+    """`step` with plain floats and booleans, or a `ContractError` naming each mistake."""
+    if not isinstance(step, Step):
+        raise ContractError(_wrong("the result", "an agent_rl.Step", step))
+    problems = []
+    observation = step.observation
+    if isinstance(observation, list | tuple) and all(isinstance(text, str) for text in observation):
+        if len(observation) != len(action.calls):
+            problems.append(
+                f"the observation has {len(observation)} results for {len(action.calls)} calls: "
+                "give one text, or one result for each call"
+            )
+    elif not isinstance(observation, str):
+        problems.append(_wrong("the observation", "text or a list of texts", observation))
+    if not _flag(step.done):
+        problems.append(_wrong("done", "True or False", step.done))
+    if step.success is not None and not _flag(step.success):
+        problems.append(_wrong("success", "True or False", step.success))
+    if step.reward is not None and not _finite(step.reward):
+        problems.append(_wrong("the reward", "a finite number", step.reward))
+    if step.completion is not None and not (_finite(step.completion) and 0 <= step.completion <= 1):
+        problems.append(_wrong("completion", "a number from 0 to 1", step.completion))
+    if not isinstance(step.state_key, str | None):
+        problems.append(_wrong("state_key", "text", step.state_key))
+    if not isinstance(step.metrics, Mapping) or not all(
+        isinstance(name, str) and _finite(value) for name, value in step.metrics.items()
+    ):
+        problems.append(_wrong("metrics", "a dict of names and finite numbers", step.metrics))
+    if problems:
+        raise ContractError("; ".join(problems))
+    return Step(
+        observation if isinstance(observation, str) else list(observation) or "",
+        bool(step.done),
+        None if step.reward is None else float(step.reward),
+        step.state_key,
+        {name: float(value) for name, value in step.metrics.items()},
+        None if step.success is None else bool(step.success),
+        None if step.completion is None else float(step.completion),
+    )

@@ -1,0 +1,158 @@
+"""Loads tasks from a generator, a file, tensorflow-datasets or a function, and keeps splits apart."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from agent_rl import plugins
+from agent_rl.envs import task_files
+from agent_rl.envs.faults import describe
+from agent_rl.envs.protocol import Env
+from agent_rl.envs.task_files import Row
+from agent_rl.episode import Task
+from agent_rl.errors import UsageError
+
+MAX_TASKS = 1_000_000
+_FIELDS = ("id", "family", "privileged")
+
+
+def _plain(value: Any) -> Any:
+    """JSON's fallback for what datasets hold: text as bytes, and NumPy values."""
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_plain).encode()).hexdigest()
+
+
+def _task(place: str, row: Any) -> Task:
+    """A row as a task. Its id is empty if the row has none."""
+    if not isinstance(row, Task | Mapping):
+        raise UsageError(f"{place}: a task must be an object with named fields, not a {type(row).__name__}.")
+    try:
+        values = json.loads(json.dumps(vars(row) if isinstance(row, Task) else row, default=_plain))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{place}: a task may hold only text, numbers, lists and dicts: {error}.") from None
+    fields, data = {}, {}
+    for key, value in values.items():
+        name = key.strip().lower()
+        if name not in _FIELDS:
+            data[key] = value
+        elif name in fields:
+            raise UsageError(f"{place}: the field {name!r} is there twice. Rename one.")
+        else:
+            fields[name] = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if list(data) == ["data"] and isinstance(data["data"], dict):  # A `Task`, or one that was saved.
+        data = data["data"]
+    elif isinstance(row, Task):
+        raise UsageError(f"{place}: Task.data must be a dict, not a {type(row.data).__name__}.")
+    return Task(
+        fields.get("id", "").strip(), data, fields.get("family", "").strip(), fields.get("privileged") or None
+    )
+
+
+def _collect(rows: Iterable[Row], origin: str) -> list[Task]:
+    tasks: dict[str, Task] = {}
+    for count, (place, row) in enumerate(rows):
+        if count == MAX_TASKS:
+            raise UsageError(f"{origin} has more than {MAX_TASKS:,} tasks. Use a part of it.")
+        task = _task(place, row)
+        if not task.id:
+            task = dataclasses.replace(task, id=_digest([task.data, task.family, task.privileged])[:12])
+            if task.id in tasks:  # A repeated row weighs its task twice.
+                task = dataclasses.replace(task, id=f"{task.id}-{count}")
+        if task.id in tasks:
+            raise UsageError(f"{place}: the id {task.id!r} is used twice. Give each task its own, or none.")
+        tasks[task.id] = task
+    if not tasks:
+        raise UsageError(f"{origin} has no tasks.")
+    return list(tasks.values())
+
+
+def _from_call(origin: str, produce: Callable[[], Iterable[Any]]) -> list[Task]:
+    try:
+        return _collect(((f"{origin}, item {n}", row) for n, row in enumerate(produce(), 1)), origin)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{origin} raised {describe(error)}") from error
+
+
+def _from_env(make_env: Callable[[], Env], method: str, argument: str, missing: str) -> list[Task]:
+    with contextlib.ExitStack() as stack:
+
+        def produce() -> Iterable[Task]:
+            env = make_env()
+            if not hasattr(env, method):
+                raise UsageError(missing)
+            # An environment may close only what `reset` opened, and fail without it.
+            stack.enter_context(contextlib.suppress(AttributeError))
+            stack.callback(lambda: env.close())
+            return getattr(env, method)(argument)
+
+        tasks = _from_call(f"The environment's {method}({argument!r})", produce)
+    return tasks
+
+
+def _tfds_rows(spec: str, split: str) -> Iterable[Any]:
+    import tensorflow_datasets as tfds  # Slow to import, and seldom needed.
+
+    name, _, part = spec.partition(":")
+    version, _, rest = part.partition(":")
+    if version[:1].isdigit():
+        name, part = f"{name}:{version}", rest
+    source = tfds.data_source(name, split=part or split)
+    return (source[index] for index in range(len(source)))
+
+
+def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> list[Task]:
+    """The tasks for `split`.
+
+    `source` is None for the environment's own, `split:NAME` for another of its splits, a file or folder,
+    `tfds:name:train[:80%]`, or `module:function`, which is called with the split.
+    """
+    if not source or source.startswith("split:"):
+        missing = f"The environment has no tasks(split) method. Add one, or name a file of {split} tasks."
+        return _from_env(make_env, "tasks", source.removeprefix("split:") if source else split, missing)
+    if source.startswith("tfds:"):
+        return _from_call(source, lambda: _tfds_rows(source.removeprefix("tfds:"), split))
+    path = epath.Path(source).expanduser()
+    module, _, name = source.partition(":")
+    if name.isidentifier() and all(part.isidentifier() for part in module.split(".")):
+        function = plugins.load(source, "task source")
+        return _from_call(f"{source}({split!r})", lambda: function(split))
+    if not path.exists():
+        raise UsageError(
+            f"There is no file {source}. Name a file, split:NAME, tfds:NAME:SPLIT or module:function."
+        )
+    if path.suffix.lower() in task_files.SUFFIXES and not path.is_dir():
+        return _collect(task_files.read_rows(path), source)
+    missing = f"Cannot read tasks from {source}. Use a file that ends in {', '.join(task_files.SUFFIXES)}."
+    return _from_env(make_env, "read_tasks", str(path), missing)
+
+
+def check_disjoint(splits: Mapping[str, Sequence[Task]]) -> None:
+    """Refuses a task that is in two splits: the same data, or the same id where there is no data."""
+    seen: dict[str, tuple[str, Task]] = {}
+    for split, tasks in splits.items():
+        keys = [_digest(task.data or task.id) for task in tasks]
+        shared = [(task, *seen[key]) for key, task in zip(keys, tasks, strict=True) if key in seen]
+        if shared:
+            task, other, twin = shared[0]
+            raise UsageError(
+                f"{len(shared)} of the {len(tasks)} {split} tasks overlap another split: {split} task "
+                f"{task.id!r} is {other} task {twin.id!r}. Scores on them would not be held out. "
+                "Keep each task in one split."
+            )
+        seen |= {key: (split, task) for key, task in zip(keys, tasks, strict=True)}
