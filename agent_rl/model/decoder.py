@@ -18,7 +18,7 @@ from agent_rl.errors import unknown
 from agent_rl.model.architecture import NO_WINDOW, Architecture
 from agent_rl.model.products import matmul
 from agent_rl.model.rope import rotate
-from agent_rl.model.sharding import constrain
+from agent_rl.model.sharding import constrain, look_up
 from agent_rl.model.weights import PROJECTIONS, Variables
 
 # (q [P, N, heads, D], k [P, N, kv_heads, D], v, layer, window, cache) -> (out [P, N, heads, D], cache).
@@ -131,8 +131,8 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, tokens: Array, positions: Array, cache: Any) -> tuple[Array, Any]:
         arch = self.arch
-        x = jnp.asarray(self.get_variable("params", "embedding"))[tokens].astype(jnp.float32)
-        x = constrain(x * arch.width**0.5 if arch.gemma else x, "width")
+        x = look_up(self.get_variable("params", "embedding"), tokens).astype(jnp.float32)
+        x = x * arch.width**0.5 if arch.gemma else x
         tables = tuple(rope.table(positions, arch.head_dim) for rope in (arch.rope, arch.window_rope) if rope)
 
         policy = REMAT[self.remat]

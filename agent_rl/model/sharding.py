@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -83,7 +84,16 @@ def shardings(variables: Any, mesh: Mesh, layout: str) -> Any:
 
 def constrain(x: jax.Array, features: str) -> jax.Array:
     """Pins activations `[P, N, features]` to the mesh of `jax.set_mesh`, if there is one."""
+    return _pin(x, PartitionSpec(BATCH, None, _TENSOR.get(features)))
+
+
+def look_up(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`embedding[tokens]`. Devices exchange the rows that they looked up, never the table."""
+    return constrain(_pin(jnp.asarray(embedding)[tokens], PartitionSpec("data", None, "fsdp")), "width")
+
+
+def _pin(x: jax.Array, spec: PartitionSpec) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.size == 1 or mesh.manual_axes:
         return x
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(BATCH, None, _TENSOR.get(features)))
+    return jax.lax.with_sharding_constraint(x, spec)
