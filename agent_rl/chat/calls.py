@@ -1,0 +1,187 @@
+"""The tool-call syntaxes that models are trained on: Hermes (Qwen), Llama 3 and Mistral."""
+
+import abc
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from agent_rl.episode import Action, ToolCall
+
+MAX_CALL_CHARACTERS = 100_000
+_DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks in strings.
+
+
+class Syntax(abc.ABC):
+    """A way to write calls in a reply."""
+
+    opening: re.Pattern[str]
+    """Matches where a call starts."""
+    markers: tuple[str, ...] = ()
+    """The control tokens that belong to this syntax."""
+    parallel = True
+    """Whether its templates take several calls in one message."""
+    results_need_calls = False
+    """Whether its templates refuse a tool result that follows no well-formed call."""
+
+    @abc.abstractmethod
+    def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
+        """The calls that start at `opening`, and where they end. No calls means it is text after all."""
+
+    @abc.abstractmethod
+    def spell(self, call: ToolCall) -> str:
+        """One call as text."""
+
+    def parse(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
+        """A reply's text without its calls, and the calls."""
+        prose: list[str] = []
+        calls: list[ToolCall] = []
+        kept = position = 0
+        while opening := self.opening.search(text, position):
+            found, position = self.read(text, opening)
+            if found:
+                prose.append(text[kept : opening.start()])
+                calls += found
+                kept = position
+        parts = (part.strip() for part in [*prose, text[kept:]])
+        return "\n".join(filter(None, parts)), tuple(calls)
+
+    def write(self, action: Action) -> str:
+        """A reply's text and calls. A malformed call stays as the model wrote it."""
+        calls = [call.raw if self.opening.match(call.raw) else self.spell(call) for call in action.calls]
+        return "\n".join([action.text, *calls] if action.text else calls)
+
+
+class Hermes(Syntax):
+    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`"""
+
+    opening = re.compile("<tool_call>")
+    markers = ("<tool_call>", "</tool_call>")
+    _closing = re.compile(r"\s*(</tool_call>|(?=<tool_call>)|\Z)")
+    _boundary = re.compile(r"</tool_call>|(?=<tool_call>)|\Z")
+
+    def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
+        value, end = _json_at(text, opening.end())
+        if _is_named(value) and (closing := self._closing.match(text, end)):
+            return [_call(value)], closing.end()
+        end = next(self._boundary.finditer(text, opening.end())).end()
+        return [_malformed(text[opening.start() : end])], end
+
+    def spell(self, call: ToolCall) -> str:
+        return f"<tool_call>\n{_as_json(call, 'arguments')}\n</tool_call>"
+
+
+class Llama(Syntax):
+    """`{"name": ..., "parameters": {...}}` at the start of a line. Other JSON is an answer."""
+
+    opening = re.compile(
+        r'(?:<\|python_tag\|>|^|(?<=\});) *(?=\{\s*"(?:name"|type":\s*"function"))|<\|python_tag\|>',
+        re.MULTILINE,
+    )
+    markers = ("<|python_tag|>",)
+    parallel = False
+
+    def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
+        value, end = _json_at(text, opening.end())
+        if value is None:
+            end = _find(text, "\n", opening.end())
+            return [_malformed(text[opening.start() : end].lstrip("; "))], end
+        if _is_named(value) and (len(value) == 1 or value.keys() & {"parameters", "arguments"}):
+            return [_call(value)], end
+        return [], end
+
+    def spell(self, call: ToolCall) -> str:
+        return _as_json(call, "parameters")
+
+
+class MistralList(Syntax):
+    """`[TOOL_CALLS][{"name": ..., "arguments": {...}}, ...]`"""
+
+    opening = re.compile(r"\[TOOL_CALLS\]")
+    markers: tuple[str, ...] = ("[TOOL_CALLS]",)
+    results_need_calls = True
+
+    def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
+        values, end = _json_at(text, opening.end())
+        if isinstance(values, list) and values and all(map(_is_named, values)):
+            return [_call(value) for value in values], end
+        return self._give_up(text, opening)
+
+    def spell(self, call: ToolCall) -> str:
+        return f"[TOOL_CALLS][{_as_json(call, 'arguments')}]"
+
+    def _give_up(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
+        end = _find(text, "[TOOL_CALLS]", opening.end())
+        return [_malformed(text[opening.start() : end])], end
+
+
+class MistralArgs(MistralList):
+    """`[TOOL_CALLS]name[ARGS]{...}`"""
+
+    markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    _head = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
+
+    def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
+        if head := self._head.match(text, opening.end()):
+            arguments, end = _json_at(text, head.end())
+            if arguments is not None:
+                return [_call({"name": head[1], "arguments": arguments})], end
+        return self._give_up(text, opening)
+
+    def spell(self, call: ToolCall) -> str:
+        return f"[TOOL_CALLS]{call.name}[ARGS]{_arguments_text(call)}"
+
+
+NATIVE: Sequence[Syntax] = (Hermes(), MistralList(), MistralArgs(), Llama())
+
+
+def storable(value: Any) -> Any:
+    """`value` as plain JSON data. Raises ValueError or TypeError for what a log could not hold."""
+    value = json.loads(json.dumps(value, allow_nan=False))
+    json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair has no UTF-8 form.
+    return value
+
+
+def _json_at(text: str, start: int) -> tuple[Any, int]:
+    """The JSON value at `start` and its end, or None."""
+    window = text[start : start + MAX_CALL_CHARACTERS]
+    try:
+        value, end = _DECODER.raw_decode(window, len(window) - len(window.lstrip()))
+        return storable(value), start + end
+    except (ValueError, RecursionError):
+        return None, start
+
+
+def _find(text: str, needle: str, start: int) -> int:
+    index = text.find(needle, start)
+    return len(text) if index < 0 else index
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("name"), str)
+
+
+def _call(value: dict[str, Any]) -> ToolCall:
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):  # Some models write them as JSON text, as OpenAI's API does.
+        inner, end = _json_at(arguments, 0)
+        if isinstance(inner, dict) and not arguments[end:].strip():
+            arguments = inner
+    if isinstance(arguments, dict):
+        return ToolCall(value["name"], arguments)
+    raw = json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(value["name"], error="the arguments are not a JSON object", raw=raw)
+
+
+def _malformed(raw: str) -> ToolCall:
+    name = re.search(r'"name":\s*"([\w.-]+)"|\]([\w.-]+)\[', raw)
+    error = "the call is not valid JSON with a name and arguments"
+    return ToolCall((name[1] or name[2]) if name else "", error=error, raw=raw.strip())
+
+
+def _arguments_text(call: ToolCall) -> str:
+    return call.raw if call.error else json.dumps(dict(call.arguments), ensure_ascii=False)
+
+
+def _as_json(call: ToolCall, key: str) -> str:
+    return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {_arguments_text(call)}}}'

@@ -1,0 +1,150 @@
+"""Our tool syntax, for templates that have none: a short listing, and calls as lines of Python."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, storable
+from agent_rl.chat.messages import text_of
+from agent_rl.episode import Action, Message, Tool, ToolCall
+
+_WORD = r"[\w.$-]+"
+_STRING = "|".join(rf"{quote}(?:\\.|.)*?(?:{quote}|$)" for quote in ('"""', "'''", '"', "'"))
+_KEYWORD = re.compile(rf"({_STRING}|{_WORD})(\s*=)?")
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_TYPE_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "object": "dict"}
+
+
+class Compact(Syntax):
+    """`find_order("Ann")` or `refund(order=7, notify=true)`, one call to a line."""
+
+    opening = re.compile(r"^[ \t]*(\w[\w.-]*)\(", re.MULTILINE)
+
+    def __init__(self, tools: Sequence[Tool]):
+        self._functions = [tool.get("function", tool) for tool in tools]
+        self._parameters = {
+            function["name"]: list((function.get("parameters") or {}).get("properties") or {})
+            for function in self._functions
+        }
+
+    def listing(self) -> str:
+        """The tools, for the system message."""
+        lines = ["Tools:"]
+        for function in self._functions:
+            line = f"{function['name']}({_fields(function.get('parameters') or {})})"
+            description = _description(function)
+            lines.append(f"{line}: {description}" if description else line)
+        return "\n".join(lines)
+
+    def spell(self, call: ToolCall) -> str:
+        if call.error:
+            return f"{call.name}({call.raw}"  # Left open, so that it reads back as malformed.
+        if len(call.arguments) == 1 and list(call.arguments) == self._parameters.get(call.name):
+            return f"{call.name}({_literal(*call.arguments.values())})"
+        keywords = (f"{_key(key)}={_literal(value)}" for key, value in call.arguments.items())
+        return f"{call.name}({', '.join(keywords)})"
+
+    def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
+        name, rest = opening[1], text[opening.end() :].partition("\n")[0]
+        try:
+            call = ToolCall(name, self._arguments(name, rest))
+        except ValueError as error:
+            call = ToolCall(name, error=str(error), raw=f"{name}({rest}".strip())
+        return [call], opening.end() + len(rest)
+
+    def _arguments(self, name: str, rest: str) -> dict[str, Any]:
+        if len(rest) > MAX_CALL_CHARACTERS:
+            raise ValueError(f"the call is longer than {MAX_CALL_CHARACTERS} characters")
+        try:
+            values, keywords = _evaluate(rest)
+        except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+            raise ValueError('write the call on one line, with literal values: name(key="value")') from None
+        # An unknown tool is the environment's to refuse, so its values get stand-in names.
+        names = self._parameters.get(name, [f"arg{index}" for index in range(len(values))])
+        if len(values) > len(names):
+            raise ValueError(f"too many arguments for {name}({', '.join(names)})")
+        pairs = [*zip(names, values, strict=False), *keywords]
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("an argument is given twice")
+        return dict(pairs)
+
+
+def compact_texts(messages: Sequence[Message], tools: Sequence[Tool]) -> list[str]:
+    """The texts of a conversation as the compact syntax shows them, to train a vocabulary on."""
+    syntax = Compact(tools)
+    texts = [syntax.listing()] if tools else []
+    for message in messages:
+        texts.append(syntax.write(Action.from_message({**message, "content": text_of(message)})))
+    return texts
+
+
+def _evaluate(rest: str) -> list[Any]:
+    """The positional values and the keyword pairs in what follows a call's opening bracket."""
+    keys = []
+
+    def rename(match: re.Match[str]) -> str:
+        # JSON schemas allow names that Python does not, such as `from` and `max-age`.
+        if not match[2]:
+            return match[0]
+        keys.append(ast.literal_eval(match[1]) if match[1][0] in "\"'" else match[1])
+        return f"k{len(keys)}="
+
+    with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes such as "\d".
+        call = ast.parse("f(" + _KEYWORD.sub(rename, rest).rstrip(), mode="eval").body
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+        raise ValueError("not one call")
+    values = [_value(node) for node in call.args]
+    return storable([values, list(zip(keys, (_value(k.value) for k in call.keywords), strict=True))])
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
+
+
+def _value(node: ast.expr) -> Any:
+    return ast.literal_eval(_JsonConstants().visit(node))
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(_WORD, name) else _literal(name)
+
+
+def _description(schema: Mapping[str, Any]) -> str:
+    return " ".join((schema.get("description") or "").split())
+
+
+def _fields(schema: Mapping[str, Any]) -> str:
+    fields = []
+    for name, field in (schema.get("properties") or {}).items():
+        text = _key(name) + ("" if name in (schema.get("required") or ()) else "?")
+        if (kind := _type(field)) != "str":
+            text += f": {kind}"
+        if isinstance(field, Mapping) and (description := _description(field)):
+            text += f" ({description})"
+        fields.append(text)
+    return ", ".join(fields)
+
+
+def _type(schema: Any) -> str:
+    if not isinstance(schema, Mapping):
+        return "any"
+    if "enum" in schema or "const" in schema:
+        return "|".join(map(_literal, schema.get("enum") or [schema.get("const")]))
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return "|".join(map(_type, options))
+    kind = schema.get("type", "any")
+    if isinstance(kind, list):
+        return "|".join(_type({**schema, "type": one}) for one in kind)
+    if kind == "array":
+        return f"[{_type(schema.get('items'))}]"
+    if kind == "object" and schema.get("properties"):
+        return f"{{{_fields(schema)}}}"
+    return _TYPE_NAMES.get(kind, kind)

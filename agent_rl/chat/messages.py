@@ -1,0 +1,69 @@
+"""Reshapes OpenAI-style messages for templates that take fewer forms."""
+
+from collections.abc import Callable, Sequence
+
+from agent_rl.episode import Message
+from agent_rl.errors import UsageError, unknown
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def role_of(message: Message) -> str:
+    role = str(message.get("role"))
+    if role not in _ROLES:
+        raise unknown("message role", role, _ROLES)
+    return _ROLES[role]
+
+
+def text_of(message: Message) -> str:
+    """A message's content, which may be missing, a text, or a list of text parts."""
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise UsageError(f"A message's content must be text, but one is {content!r:.80}. Convert it to a string.")
+
+
+def with_listing(messages: Sequence[Message], listing: str) -> list[Message]:
+    """Puts `listing` at the end of the system message, which is made if there is none."""
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": listing}, *messages]
+    return [{"role": "system", "content": f"{first['content']}\n{listing}".lstrip("\n")}, *rest]
+
+
+def results_as_user(messages: Sequence[Message], keep: Callable[[Message], bool]) -> list[Message]:
+    """Makes each run of tool results one user message, unless `keep(the message before the run)`."""
+    shaped: list[Message] = []
+    asker: Message = {}
+    for message in messages:
+        if message["role"] != "tool":
+            asker = message
+            shaped.append(message)
+        elif keep(asker):
+            shaped.append(message)
+        elif shaped and shaped[-1] is not asker:
+            shaped[-1]["content"] += "\n" + message["content"]
+        else:
+            shaped.append({"role": "user", "content": message["content"]})
+    return shaped
+
+
+def alternating(messages: Sequence[Message], system: bool) -> list[Message]:
+    """User and assistant in turn, user first, after one system message if `system` allows it."""
+    shaped: list[Message] = []
+    for message in messages:
+        last = shaped[-1]["role"] if shaped else "system"
+        role = message["role"]
+        if role == "system" and not (system and last == "system"):
+            role = "user"
+        if shaped and role == last and role in ("system", "user"):
+            shaped[-1]["content"] += "\n\n" + message["content"]
+            continue
+        if role == "assistant" and last in ("system", "assistant"):
+            shaped.append({"role": "user", "content": ""})
+        shaped.append({**message, "role": role})
+    return shaped

@@ -1,0 +1,163 @@
+"""A model's chat template. What it can do is found by rendering probes, never from the model's name."""
+
+import datetime
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from agent_rl.chat import calls
+from agent_rl.chat.codec import Codec
+from agent_rl.chat.compact import Compact
+from agent_rl.chat.messages import alternating, results_as_user, role_of, text_of, with_listing
+from agent_rl.episode import Action, Message, Tool, ToolCall
+from agent_rl.errors import UsageError
+
+THINK, END_THINK = "<think>", "</think>"
+
+# Llama 3.1's own default. With the real date, a run resumed tomorrow would see other prompts.
+_TODAY = datetime.datetime(2024, 7, 26)
+
+_PROBE = "Zq7probe"
+_SYSTEM = {"role": "system", "content": _PROBE}
+_USER = {"role": "user", "content": "Hi"}
+_CALL = ToolCall(_PROBE, {"key": "value"})
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "A tool.", "parameters": _SCHEMA}}
+
+
+class Template:
+    """Renders messages as escaped text for `Codec.encode`. `sources` has a `default` template."""
+
+    def __init__(self, sources: Mapping[str, str], variables: Mapping[str, Any], codec: Codec):
+        self._sources, self._codec = sources, codec
+        self._variables = {**variables, "strftime_now": _TODAY.strftime}
+        self._prompt = self._render([_USER])
+        self.thinks = END_THINK in sources["default"]
+        self.opens_thought = self._prompt.rstrip().endswith(THINK)
+        self.end = self._find_end()
+        """The control token that ends an assistant's turn."""
+        self._has_system = _PROBE in self._try([_SYSTEM, _USER])
+        self._alternates = not (self._has_system and self._try([_USER, _USER]))
+        self._empty_reply = "" if self._try([_USER, {"role": "assistant", "content": ""}, _USER]) else " "
+        self._native = self._find_syntax()
+
+    def syntax(self, tools: Sequence[Tool]) -> calls.Syntax:
+        return self._native or Compact(tools)
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        """The text after which the model writes its next reply."""
+        if not messages:
+            raise UsageError("There are no messages to reply to. Start with a user message.")
+        syntax = self.syntax(tools)
+        shaped = [self._message(message, syntax) for message in messages]
+        if isinstance(syntax, Compact):
+            shaped = results_as_user(shaped, keep=lambda asker: False)
+            if tools:
+                shaped = with_listing(shaped, self._codec.escape(syntax.listing()))
+        elif syntax.results_need_calls:
+            shaped = results_as_user(shaped, keep=lambda asker: "tool_calls" in asker)
+        if self._alternates:
+            shaped = alternating(shaped, self._has_system)
+        return self._render(shaped, self._codec.escape(tools) if self._native else ())
+
+    def reply(self, message: Message, tools: Sequence[Tool]) -> str:
+        """What the model would write for an assistant message, without the end marker."""
+        syntax = self.syntax(tools)
+        shaped = self._message(message, syntax)
+        text = self._reply(shaped)
+        if "tool_calls" in shaped and shaped["content"].strip() not in text:
+            # Llama's and Mistral's templates drop the text beside a call.
+            text = self._reply(self._message(message, syntax, spell_calls=True))
+        return text
+
+    def headers(self) -> list[str]:
+        """What can precede the first message's content, with the system turn's forms first."""
+        conversations = [[_SYSTEM, _USER], [{"role": "user", "content": _PROBE}]]
+        toolsets = [[{**_TOOL, "function": {**_TOOL["function"], "name": "tool"}}], []]  # type: ignore
+        texts = [self._try(messages, tools) for messages in conversations for tools in toolsets]
+        return [text.partition(_PROBE)[0] for text in texts if _PROBE in text]
+
+    def _message(self, message: Message, syntax: calls.Syntax, spell_calls: bool = False) -> Message:
+        """An escaped message. Calls that the template cannot take are spelled out in its content."""
+        escape = self._codec.escape
+        shaped = {"role": role_of(message), "content": text_of(message)}
+        if shaped["role"] == "tool":
+            shaped["tool_call_id"] = message.get("tool_call_id") or ""
+            if message.get("name"):
+                shaped["name"] = message["name"]
+        if shaped["role"] != "assistant":
+            return escape(shaped)
+        action = Action.from_message({**message, **shaped})
+        if action.reasoning:
+            shaped["reasoning_content"] = action.reasoning
+        fits = (syntax.parallel or len(action.calls) == 1) and not any(call.error for call in action.calls)
+        if action.calls and fits and not spell_calls and not isinstance(syntax, Compact):
+            ids = [call.get("id") or "" for call in message["tool_calls"]]
+            return escape({**shaped, "tool_calls": list(map(_native_call, action.calls, ids))})
+        content = escape(syntax.write(action))
+        for marker in syntax.markers if action.calls else ():
+            content = content.replace(escape(marker), marker)
+        return {**escape(shaped), "content": content or self._empty_reply}
+
+    def _reply(self, shaped: Message) -> str:
+        whole = self._render([_USER, shaped], prompt=False)
+        if not whole.startswith(self._prompt) and not self.opens_thought:
+            # With thinking off the prompt has closed the thought, which leaves no place for reasoning.
+            whole = self._render([_USER, {**shaped, "reasoning_content": ""}], prompt=False)
+        start = len(os.path.commonprefix([whole, self._prompt]))
+        text = whole[start:].partition(self.end)[0]
+        if self.opens_thought and END_THINK not in text:
+            return f"{shaped.get('reasoning_content', '')}\n{END_THINK}\n\n{text}"
+        return text
+
+    def _find_end(self) -> str:
+        after = self._try([_USER, {"role": "assistant", "content": _PROBE}], prompt=False)
+        after = after.partition(_PROBE)[2].lstrip()
+        ends = [token for token in self._codec.controls if after.startswith(token)]
+        if not ends:
+            raise UsageError(
+                "The chat template does not end an assistant's turn with a special token, so a reply "
+                "has no end. Use an instruction-tuned model, or mend its chat_template.jinja."
+            )
+        return max(ends, key=len)
+
+    def _find_syntax(self) -> calls.Syntax | None:
+        """The syntax that reads back a call as the template writes it, if the template lists tools."""
+        call = {"role": "assistant", "content": "", "tool_calls": [_native_call(_CALL, "c00000000")]}
+        prompt, whole = self._try([_USER], [_TOOL]), self._try([_USER, call], [_TOOL], prompt=False)
+        text = whole[len(os.path.commonprefix([whole, prompt])) :].partition(self.end)[0]
+        text = text.rpartition(END_THINK)[2]
+        fitting = (syntax for syntax in calls.NATIVE if syntax.parse(text) == ("", (_CALL,)))
+        return next(fitting, None) if _PROBE in prompt else None
+
+    def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        try:
+            return self._render(messages, tools, prompt)
+        except UsageError:
+            return ""
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        # Imported late, since it takes seconds. Unlike transformers' tokenizers, it never loads torch.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        source = (tools and self._sources.get("tool_use")) or self._sources["default"]
+        try:
+            texts, _ = render_jinja_template(
+                [messages],
+                tools or None,
+                chat_template=source,
+                add_generation_prompt=prompt,
+                **self._variables,
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            roles = ", ".join(message["role"] for message in messages[:8])
+            raise UsageError(
+                f"The model's chat template failed on messages that start with the roles {roles}: {error}"
+            ) from error
+        return texts[0]
+
+
+def _native_call(call: ToolCall, call_id: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,89 @@
+"""One episode's tokens. Sampled ids are kept as they are, and the template supplies what lies between."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+from agent_rl.chat.codec import Codec
+from agent_rl.chat.messages import text_of
+from agent_rl.chat.template import END_THINK, THINK, Template
+from agent_rl.episode import Action, Message, Tool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reply:
+    ids: list[int]
+    message: Message
+    thought: bool
+    """Whether the ids hold a thought, even an empty one."""
+
+
+class Transcript:
+    """Call `prompt`, then `reply` or `force`, for each turn. A second reply replaces the first."""
+
+    def __init__(self, template: Template, codec: Codec, stop_ids: Sequence[int], tools: Sequence[Tool]):
+        self._template, self._codec, self._stop_ids = template, codec, stop_ids
+        self._tools = list(tools)
+        self._messages: list[Message] = []
+        self._text = ""
+        self._context: list[int] = []
+        self._reply: _Reply | None = None
+
+    @property
+    def ids(self) -> list[int]:
+        """The current segment: its contexts and replies so far."""
+        return self._context + (self._reply.ids if self._reply else [])
+
+    def prompt(self, messages: Sequence[Message]) -> tuple[list[int], bool]:
+        """The ids to feed for this history, and whether they start a segment or follow the last reply."""
+        text = self._template.prompt(messages, self._tools)
+        appended = self._appended(messages, text)
+        ids = self._codec.encode(text) if appended is None else appended
+        self._context = list(ids) if appended is None else self.ids + ids
+        # A copy, so that a caller who edits old messages in place gets a new segment.
+        self._messages, self._text, self._reply = copy.deepcopy(list(messages)), text, None
+        return ids, appended is None
+
+    def reply(self, ids: Sequence[int], stop_strings: Sequence[str] = ()) -> Action:
+        """Records sampled ids and parses them, up to the first stop string."""
+        ids = [int(index) for index in ids]
+        text = self._codec.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
+        text = text[: min((text.index(stop) for stop in stop_strings if stop and stop in text), default=None)]
+        reasoning, thought = "", self._starts_thought(text)
+        if thought:
+            reasoning, _, text = text.lstrip().removeprefix(THINK).partition(END_THINK)
+        text, calls = self._template.syntax(self._tools).parse(text) if self._tools else (text.strip(), ())
+        action = Action(text, calls, reasoning.strip())
+        self._reply = _Reply(ids, action.to_message(0), thought)
+        return action
+
+    def force(self, message: Message) -> list[int]:
+        """Records an assistant message, and returns the ids that the model would have to sample for it."""
+        text = self._template.reply(message, self._tools)
+        ids = [*self._codec.encode_continuation(text), self._codec.controls[self._template.end]]
+        self._reply = _Reply(ids, message, self._starts_thought(text))
+        return list(ids)
+
+    def _starts_thought(self, text: str) -> bool:
+        return self._template.opens_thought or (self._template.thinks and text.lstrip().startswith(THINK))
+
+    def _appended(self, messages: Sequence[Message], text: str) -> list[int] | None:
+        """The ids between the last reply and the next, or None if `text` does not continue the segment."""
+        reply, seen = self._reply, len(self._messages)
+        if not (reply and 0 < seen < len(messages) and list(messages[:seen]) == self._messages):
+            return None
+        if not _same_reply(messages[seen], reply.message) or not text.startswith(self._text):
+            return None
+        # The template's spelling of the reply is skipped: the sampled ids stand in its place. It is
+        # escaped, so the first end marker is the template's own.
+        spelled, end, rest = text[len(self._text) :].partition(self._template.end)
+        if not end or (self._template.thinks and reply.thought != (END_THINK in spelled)):
+            return None
+        # With the marker in front, the rest is split as it would be in the whole text.
+        ids = self._codec.encode(end + rest)
+        return ids[1:] if reply.ids[-1:] == ids[:1] else ids
+
+
+def _same_reply(one: Message, other: Message) -> bool:
+    first, second = (Action.from_message({**m, "content": text_of(m).strip()}) for m in (one, other))
+    return one["role"] == "assistant" and first == second
