@@ -1,7 +1,7 @@
 """Compares arms on their test episodes: means, and paired differences from a baseline arm."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def compare(arms: Mapping[str, Sequence[Run]], baseline: str | None = None) -> C
         baseline = next((name for name, runs in arms.items() if any(map(Run.results, runs))), [*arms][0])
     if baseline not in arms:
         raise unknown("baseline arm", baseline, arms)
-    scores = {name: _scores(runs) for name, runs in arms.items()}
+    scores = {name: _scores(runs, Run.results) for name, runs in arms.items()}
     results = []
     for temperature in sorted(
         {t for by_temperature in scores.values() for t in by_temperature}, reverse=True
@@ -74,17 +74,22 @@ def compare(arms: Mapping[str, Sequence[Run]], baseline: str | None = None) -> C
         for name in sorted(arms, key=lambda name: name != baseline):
             if seeds := scores[name].get(temperature):
                 others = scores[baseline].get(temperature, {}) if name != baseline else {}
-                means = {key: mean for key in MEASURES if (mean := _mean([*seeds.values()], key))}
+                means = _means(seeds)
                 differences = {key: gap for key in means if (gap := _difference(seeds, others, key))}
                 results.append(Result(name, temperature, means, differences))
     return Comparison(baseline, results, _notes(arms, results))
 
 
-def _scores(runs: Sequence[Run]) -> dict[float, dict[int, _Scores]]:
-    """The runs' results by temperature and seed."""
+def stage_means(runs: Sequence[Run], stage: str) -> dict[float, dict[str, Estimate]]:
+    """An arm's test means after an earlier stage, such as `base`, by temperature and measure."""
+    return {t: _means(seeds) for t, seeds in _scores(runs, lambda run: run.tests(stage)).items()}
+
+
+def _scores(runs: Sequence[Run], rows: Callable[[Run], dict[float, Row]]) -> dict[float, dict[int, _Scores]]:
+    """What is behind each run's test `rows`, by temperature and seed."""
     scores: dict[float, dict[int, _Scores]] = {}
     for run in runs:
-        results = run.results()
+        results = rows(run)
         batches = {t: Batch(row["stage"], "test", row["step"]) for t, row in results.items()}
         values: dict[float, dict[str, dict[str, list[float]]]] = {t: {} for t in results}
         for batch in set(batches.values()):
@@ -107,6 +112,10 @@ def _table(runs: Sequence[_Scores], key: str) -> tuple[np.ndarray, int]:
     if tasks:
         return np.array([[run.by_task[key][task] for task in tasks] for run in runs]), len(tasks)
     return np.array([[number(run.row.get(key))] for run in runs], dtype=float), 0
+
+
+def _means(seeds: Mapping[int, _Scores]) -> dict[str, Estimate]:
+    return {key: mean for key in MEASURES if (mean := _mean([*seeds.values()], key))}
 
 
 def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:

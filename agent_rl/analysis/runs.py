@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -166,11 +166,3 @@ def _names(arms: Sequence[Sequence[Run]]) -> list[str]:
         choices.append([*plain, str(folder)])
     taken = [name for names in choices for name in set(names)]
     return [next((name for name in names if taken.count(name) == 1), names[-1]) for names in choices]
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The config with dotted keys, as on the command line."""
-    flat = {}
-    for key, value in config.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat

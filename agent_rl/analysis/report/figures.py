@@ -1,0 +1,62 @@
+"""Chooses the report's learning curves."""
+
+from collections.abc import Mapping, Sequence
+
+from agent_rl.analysis.report.charts import Chart, chart
+from agent_rl.analysis.runs import Row, Run, number, stage_order
+
+MAX_OTHER_CHARTS = 36
+
+_VALIDATION = {"success": "Success", "completion": "Completion", "loop_rate": "Call loops"}
+_TRAINING = {
+    "reward": "Reward",
+    "success": "Success",
+    "loop_rate": "Call loops",
+    "looping_negative_advantage": "Loops with a negative advantage",
+    "flat_groups": "Groups with equal rewards",
+    "entropy": "Entropy (nats per token)",
+    "teacher_kl": "KL to the teacher (nats per token)",
+    "teacher_lift": "Teacher lift",
+    "skill_share": "Episodes graded with a skill",
+    "loss": "Loss",
+    "grad_norm": "Gradient norm",
+}
+_SHARES = {"success", "completion", "loop_rate", "looping_negative_advantage", "flat_groups", "skill_share"}
+
+Arms = Mapping[str, Sequence[Run]]
+
+
+def validation_charts(arms: Arms) -> list[Chart]:
+    """A row of charts for each temperature."""
+    temperatures = {row["temperature"] for runs in arms.values() for run in runs for row in run.evals}
+    charts = []
+    for temperature in sorted(temperatures, reverse=True):
+        rows = {name: [_validation_rows(run, temperature) for run in runs] for name, runs in arms.items()}
+        for key, title in _VALIDATION.items():
+            charts.append(chart(f"{title} at temperature {temperature:g}", key, rows, percent=True))
+    return list(filter(None, charts))
+
+
+def _validation_rows(run: Run, temperature: float) -> list[Row]:
+    """The method's rows. Its step 0 is where the stage before it ended."""
+    rows = [
+        row for row in run.evals if row.get("split") == "validation" and row["temperature"] == temperature
+    ]
+    return [row if row["stage"] == run.method else {**row, "step": 0} for row in rows]
+
+
+def training_charts(arms: Arms) -> tuple[list[Chart], list[Chart]]:
+    """The main curves, and one for every other number that was logged, such as a user's own loss term."""
+    warm_start, method = (
+        {
+            name: [[row for row in run.metrics if stage_order(row["stage"]) == order] for run in runs]
+            for name, runs in arms.items()
+        }
+        for order in (1, 2)
+    )
+    main = [chart(title, key, method, percent=key in _SHARES) for key, title in _TRAINING.items()]
+    main.append(chart("Loss in the warm start", "loss", warm_start))
+    rows = (row for seeds in method.values() for rows in seeds for row in rows)
+    logged = {key for row in rows for key, value in row.items() if number(value) is not None}
+    others = sorted(logged - {"step", *_TRAINING})[:MAX_OTHER_CHARTS]
+    return list(filter(None, main)), list(filter(None, (chart(key, key, method) for key in others)))

@@ -1,0 +1,125 @@
+"""Gathers the report's tables and figures, and fills in the page."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+from etils import epath
+
+from agent_rl.analysis.comparison import Comparison, Result, compare, stage_means
+from agent_rl.analysis.report.charts import Axis
+from agent_rl.analysis.report.figures import Arms, training_charts, validation_charts
+from agent_rl.analysis.report.viewer import clip, sample_episodes
+from agent_rl.analysis.runs import Run, load_arms, number
+from agent_rl.errors import UsageError
+
+MAX_ARMS = 24
+MAX_SKILLS = 300
+MAX_FAULTS = 10
+_EARLIER_STAGES = {"base": "Before training", "warm_start": "After the warm start"}
+_LOOP_KINDS = {"loop_rate": "Call loops", "cycle_rate": "Cycles", "text_loop_rate": "Text loops"}
+
+
+def write_report(
+    run_folders: Sequence[epath.PathLike], out_path: epath.PathLike, baseline: str | None = None
+) -> None:
+    """Writes the page about these runs, finished or not. A folder of runs, such as a study, counts as them."""
+    out = epath.Path(out_path).expanduser()
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"The report is a web page, so its name must end in .html, unlike {out}.")
+    arms = load_arms(run_folders)
+    if len(arms) > MAX_ARMS:
+        raise UsageError(f"These runs form {len(arms)} arms, and a report holds {MAX_ARMS}. Name fewer.")
+    page = _render(arms, compare(arms, baseline))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_bytes(page.encode(errors="replace"))  # JSON can hold half of a surrogate pair.
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror or error}. Choose another --out.") from error
+
+
+def _render(arms: Arms, comparison: Comparison) -> str:
+    loader = jinja2.PackageLoader(__package__, ".")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters.update(clip=clip, number=number, format=format)
+    script = loader.get_source(templates, "viewer.js")[0]
+    runs = [run for runs in arms.values() for run in runs]
+    settings = _settings(arms)
+    results = _with_earlier_stages(arms, comparison)
+    rates = [mean for result in results for key, mean in result.means.items() if key in _LOOP_KINDS]
+    highest = max((mean.interval[1] if mean.interval else mean.mean for mean in rates), default=1)
+    training, others = training_charts(arms)
+    samples, banks = sample_episodes(arms), _skill_banks(arms)
+    faults = list(dict.fromkeys(fault for run in runs for fault in run.faults))
+    return templates.get_template("page.jinja").render(
+        arms=arms,
+        models=sorted({_flatten(run.config).get("model.name", "") for run in runs}),
+        envs=sorted({_flatten(run.config).get("env.name", "") for run in runs}),
+        comparison=comparison,
+        results=results,
+        temperatures=sorted({result.temperature for result in results}, reverse=True),
+        loop_kinds=_LOOP_KINDS,
+        loop_axis=Axis.covering(0, max(5, 100 * highest)),
+        validation=validation_charts(arms),
+        training=training,
+        others=others,
+        banks=banks,
+        samples=samples,
+        differing={key: values for key, values in settings.items() if len(set(values)) > 1},
+        shared={key: values[0] for key, values in settings.items() if len(set(values)) == 1},
+        faults=faults[:MAX_FAULTS],
+        fault_count=len(faults),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _with_earlier_stages(arms: Arms, comparison: Comparison) -> list[Result]:
+    """The results, led by where the baseline arm started."""
+    runs = arms[comparison.baseline]
+    final_stages = {row["stage"] for run in runs for row in run.results().values()}
+    earlier = [
+        Result(label, temperature, means, differences={})
+        for stage, label in _EARLIER_STAGES.items()
+        if stage not in final_stages
+        for temperature, means in stage_means(runs, stage).items()
+    ]
+    return earlier + comparison.results
+
+
+def _skill_banks(arms: Arms) -> list[dict[str, Any]]:
+    """The newest skills of each arm's first run that has any."""
+    banks = [bank for name, runs in arms.items() if (bank := _first_bank(name, runs))]
+    for bank in banks:
+        bank["skills"] = bank["skills"][: MAX_SKILLS // len(banks)]
+    return banks
+
+
+def _first_bank(name: str, runs: Sequence[Run]) -> dict[str, Any] | None:
+    for run in runs:
+        if skills := sorted(run.skills(), key=lambda skill: -(number(skill.get("step")) or 0)):
+            return {"run": f"{name}, seed {run.seed}", "total": len(skills), "skills": skills}
+    return None
+
+
+def _settings(arms: Arms) -> dict[str, list[str]]:
+    """Each config key and package version, with its value in each arm."""
+    flat = [_flatten({**runs[0].config, "versions": runs[0].versions}) for runs in arms.values()]
+    for values, runs in zip(flat, arms.values(), strict=True):
+        values["seed"] = ", ".join(str(run.seed) for run in runs)
+    return {key: [values.get(key, "–") for values in flat] for key in sorted(set().union(*flat))}
+
+
+def _flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """The config as text under dotted keys, as on the command line."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat.update(_flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = clip(value if isinstance(value, str) else json.dumps(value), 400)
+    return flat
