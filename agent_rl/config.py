@@ -1,0 +1,264 @@
+"""Every config key with its default, meaning and limits. `presets` turns files and flags into these."""
+
+import dataclasses
+from typing import Any, Literal
+
+SCRATCH = "scratch"
+
+
+def key(default: Any, doc: str, **limits: float) -> Any:
+    """A config key. `limits` are any of `least`, `above`, `most` and `below`."""
+    metadata = {"doc": doc, **limits}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScratchConfig:
+    """The shape of a model trained from scratch."""
+
+    width: int = key(128, "Size of the residual stream.", least=2)
+    mlp_width: int = key(384, "Hidden size of the MLP.", least=1)
+    layers: int = key(4, "Number of layers.", least=1)
+    heads: int = key(4, "Attention heads.", least=1)
+    kv_heads: int = key(2, "Key-value heads.", least=1)
+    vocab_size: int = key(512, "Upper bound of the vocabulary trained on the environment's text.", least=384)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    """The student."""
+
+    name: str = key(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or folder, a run folder, or `scratch`."
+    )
+    dtype: Literal["auto", "float32", "bfloat16"] = key(
+        "auto", "Type of the products. `auto` is bfloat16 unless the CPU has no instructions for it."
+    )
+    thinking: bool | None = key(None, "The chat template's `enable_thinking`; unset leaves its default.")
+    lora_rank: int = key(0, "Train an adapter of this rank over frozen weights; 0 trains all.", least=0)
+    lora_alpha: float = key(32.0, "The adapter's output is scaled by `lora_alpha / lora_rank`.", above=0)
+    remat: Literal["full", "products", "none"] = key(
+        "full", "What the backward pass computes again. `products` keeps the matrix products: faster, larger."
+    )
+    scratch: ScratchConfig = ScratchConfig()
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshConfig:
+    """The device mesh. One axis may be -1, which takes the remaining devices."""
+
+    data: int = key(1, "Copies of the weights.", least=-1)
+    fsdp: int = key(-1, "Shards of the weights and optimiser state that also split the batch.", least=-1)
+    tensor: int = key(1, "Shards of each layer, within one host. Sampling splits weights only so.", least=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvConfig:
+    """The environment and its tasks."""
+
+    name: str = key("desk", "A built-in environment or `module:Class`.")
+    kwargs: dict[str, Any] = key({}, "Arguments of the environment's constructor.")
+    train_tasks: str | None = key(None, "A task source; unset uses the environment's own tasks.")
+    validation_tasks: str | None = key(None, "The same, for choosing the best checkpoint.")
+    test_tasks: str | None = key(None, "The same, for the final table.")
+    shuffle: bool = key(True, "Shuffle the training tasks in each pass. Switch off for a curriculum.")
+    isolation: Literal["thread", "process"] = key("thread", "Where each episode's environment runs.")
+    timeout: float = key(120.0, "Seconds that one `reset` or `step` may take.", above=0)
+    reward: str | None = key(None, "A `module:function` from an episode to its reward.")
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutConfig:
+    """How episodes are played."""
+
+    tasks: int = key(16, "Tasks in a step.", least=1)
+    group_size: int = key(8, "Episodes for each task.", least=1)
+    temperature: float = key(1.0, "Temperature of sampling and of every loss on sampled tokens.", above=0)
+    max_turns: int = key(20, "Turn cap.", least=1)
+    max_tokens: int = key(4096, "Token cap: the longest context, replies included.", least=8)
+    max_reply_tokens: int = key(256, "The longest reply.", least=1)
+    stop: tuple[str, ...] = key((), "Strings that end a reply, beside the model's stop ids.")
+    history_turns: int | None = key(None, "Show only the opening and this many latest turns.", least=1)
+    max_observation_chars: int | None = key(None, "Cut the middle out of longer observations.", least=64)
+    capped: Literal["keep", "zero", "mask"] = key(
+        "keep", "An episode that hits a cap keeps its reward, scores 0, or is left out of training."
+    )
+    refills: int = key(0, "Replace flat groups with new tasks, up to this many times (DAPO).", least=0)
+    concurrency: int = key(64, "Episodes in play at once on each host.", least=1)
+    cache_tokens: int | None = key(
+        None, "Size of each sampler replica's cache; unset fits it to the episodes and the memory.", least=8
+    )
+    lockstep: bool = key(
+        True, "Wait for all environments before sampling on. Off is faster with slow ones, but not repeatable."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW, its schedule, and how a step's episodes become updates."""
+
+    learning_rate: float = key(1e-6, "The peak rate.", above=0)
+    warmup_steps: int = key(0, "Steps over which the rate rises, in each stage.", least=0)
+    schedule: Literal["constant", "linear", "cosine"] = key(
+        "constant", "How the rate falls toward 0 over a stage's steps."
+    )
+    b1: float = key(0.9, "Decay of Adam's first moment.", least=0, below=1)
+    b2: float = key(0.99, "Decay of Adam's second moment.", least=0, below=1)
+    weight_decay: float = key(0.0, "Decoupled weight decay.", least=0)
+    max_grad_norm: float = key(1.0, "Gradients are clipped to this global norm.", above=0)
+    pack_tokens: int = key(2048, "Tokens in a device's micro-batch; a longer episode gets more.", least=64)
+    minibatches: int = key(1, "Updates that a step's sampled episodes are split into.", least=1)
+    epochs: int = key(1, "Passes over a step's sampled episodes.", least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class SftConfig:
+    """Supervised training, as the method `sft` or as the warm start."""
+
+    data: str | None = key(None, "A file or folder of episodes; unset asks the environment's expert.")
+    batch_size: int = key(16, "Episodes in a step.", least=1)
+    skill_share: float = key(
+        0.0, "Share of episodes shown after a skill, so that a small model learns to read one.", least=0, most=1
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStartConfig:
+    """A supervised stage before the method."""
+
+    steps: int = key(0, "Its length; 0 leaves it out.", least=0)
+    learning_rate: float = key(1e-5, "Its peak rate.", above=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class GrpoConfig:
+    """The policy-gradient term."""
+
+    weight: float | None = key(None, "Its weight; unset is 1, or 0 for `opd` and `opsd`.", least=0)
+    advantage: str = key("group_relative", "`group_relative`, `centered`, `leave_one_out` or `module:function`.")
+    objective: Literal["clip", "gspo", "cispo"] = key("clip", "How the probability ratio enters.")
+    clip_low: float | None = key(None, "Unset is 0.2, or 3e-4 for `gspo`.", least=0, most=1)
+    clip_high: float | None = key(None, "Unset is 0.28, or 4e-4 for `gspo`.", least=0)
+    constant_denominator: bool = key(
+        False, "Divide losses by episodes × `rollout.max_reply_tokens`, not by action tokens (Dr. GRPO)."
+    )
+    importance_cap: float | None = key(
+        None, "Weigh tokens by the trainer's over the sampler's probability, up to this.", above=0
+    )
+    step_weight: float = key(0.0, "Weight ω of the step advantage (GiGPO).", least=0)
+    discount: float = key(0.95, "Discount γ of the step advantage's returns.", least=0, most=1)
+    kl: float = key(0.0, "Weight β of the KL to the weights that the stage began with.", least=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherConfig:
+    """The teacher of `opd`, `opsd` and `skill_sd`."""
+
+    weight: float | None = key(
+        None, "Weight λ of its term; unset is 0.01 if gated, 0.001 for `skill_sd`, else 1.", least=0
+    )
+    term: Literal["reverse_kl", "gated"] = key("reverse_kl", "How the student is pulled toward it.")
+    model: str | None = key(None, "The frozen model of `opd`: a Hugging Face name or folder, or a run folder.")
+    sync_every: int = key(1, "Steps between copies of the student into the teacher; 0 freezes it.", least=0)
+    acts: bool = key(False, "The teacher plays the episodes in the student's place.")
+    max_hint_tokens: int = key(512, "A longer skill or privileged text is cut.", least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class EndpointConfig:
+    """An OpenAI-compatible server."""
+
+    url: str | None = key(None, "Its base address, such as `http://127.0.0.1:8000/v1`.")
+    model: str | None = key(None, "The model to ask for.")
+    key_variable: str = key("OPENAI_API_KEY", "The environment variable that holds the key.")
+    timeout: float = key(120.0, "Seconds that one request may take.", above=0)
+    retries: int = key(3, "Further tries after a failed request.", least=0)
+    concurrency: int = key(8, "Requests in flight at once.", least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class SkillsConfig:
+    """The skills of `skill_sd`."""
+
+    writer: str = key("builtin", "`builtin`, `local`, `endpoint`, `none` or `module:function`.")
+    writer_model: str | None = key(None, "The frozen model of the `local` writer; unset is `model.name`.")
+    file: str | None = key(None, "Skills to start with, such as a run's `skills.json`. They never expire.")
+    per: Literal["task", "family"] = key("task", "What a skill is kept for.")
+    per_group: int = key(1, "Episodes of each group to summarise: the best, the worst, and so on.", least=1)
+    delay: int = key(1, "Steps after which a skill joins the bank.", least=1)
+    deadline: float = key(120.0, "Seconds that this step then waits for late skills.", least=0)
+    capacity: int = key(8, "Skills kept for a task or family; the oldest go first.", least=1)
+    bandit: Literal["reward", "lift"] = key("reward", "What UCB counts as a skill's payoff.")
+    lift_gate: bool = key(False, "Switch the teacher's term off while the lift's interval is below 0.")
+    lift_window: int = key(64, "Latest groups that the lift is pooled over.", least=2)
+    in_student_prompt: bool = key(False, "Show the skill to the student in training, with no teacher.")
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig:
+    """Held-out evaluation."""
+
+    every: int = key(10, "Steps between validations; the last step is validated too.", least=1)
+    validation_tasks: int = key(64, "Validation tasks to use, at most; 0 switches it off.", least=0)
+    validation_temperature: float = key(0.0, "Temperature of validation.", least=0)
+    test_tasks: int = key(128, "Test tasks to use, at most; 0 switches it off.", least=0)
+    temperatures: tuple[float, ...] = key((0.7, 0.0), "Temperatures of the test.", least=0)
+    samples: int = key(1, "Episodes for each task at temperatures above 0.", least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordsConfig:
+    """What the run folder keeps."""
+
+    checkpoint_every: int = key(10, "Steps between checkpoints.", least=1)
+    keep_checkpoints: int = key(2, "Latest checkpoints to keep, beside the best.", least=1)
+    keep_episodes: int = key(20, "Latest steps, and validations, whose episodes are kept.", least=0)
+    wandb_project: str | None = key(None, "Also log to this Weights & Biases project.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A run."""
+
+    method: Literal["sft", "grpo", "opd", "opsd", "skill_sd"] = key("skill_sd", "How the student learns.")
+    seed: int = key(0, "All randomness derives from it.", least=0, below=2**31)
+    steps: int = key(100, "Steps of the method. Raise it to continue a finished run.", least=0)
+    losses: tuple[str, ...] = key((), "Further loss terms, each a `module:function`.")
+    profile: bool = key(False, "Write a JAX trace of the method's second step to `profile/`.")
+    model: ModelConfig = ModelConfig()
+    mesh: MeshConfig = MeshConfig()
+    env: EnvConfig = EnvConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    sft: SftConfig = SftConfig()
+    warm_start: WarmStartConfig = WarmStartConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    skills: SkillsConfig = SkillsConfig()
+    endpoint: EndpointConfig = EndpointConfig()
+    eval: EvalConfig = EvalConfig()
+    records: RecordsConfig = RecordsConfig()
+
+    @property
+    def policy_weight(self) -> float:
+        if self.method == "sft":
+            return 0.0
+        return float(self.method in ("grpo", "skill_sd")) if self.grpo.weight is None else self.grpo.weight
+
+    @property
+    def has_teacher(self) -> bool:
+        if self.method == "skill_sd":
+            return not self.skills.in_student_prompt
+        return self.method in ("opd", "opsd")
+
+    @property
+    def teacher_weight(self) -> float:
+        if not self.has_teacher:
+            return 0.0
+        if self.teacher.weight is not None:
+            return self.teacher.weight
+        if self.teacher.term == "gated":
+            return 0.01
+        return 0.001 if self.method == "skill_sd" else 1.0

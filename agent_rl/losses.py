@@ -1,0 +1,98 @@
+"""Loss terms as pure functions of per-token arrays. None of them masks or averages.
+
+p (`logp`), o (`old_logp`) and q (`teacher_logp`) are the log-probabilities of the sampled token under the
+current student, the policy that acted, and the teacher. ρ = exp(p − o), and sg stops the gradient.
+Only p carries gradient.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient as sg
+from jaxtyping import Array, Bool, Float
+
+PerToken = Float[Array, "*tokens"]
+
+_MAX_EXPONENT = 20.0
+"""Exponents are bounded here, so that sums and squares of the results stay finite in float32."""
+
+
+class Tokens(NamedTuple):
+    """What a loss term is given for each action token."""
+
+    logp: PerToken
+    old_logp: PerToken
+    sampler_logp: PerToken
+    teacher_logp: PerToken
+    """Equal to sg(p) where `graded` is false."""
+    graded: Bool[Array, "*tokens"]
+    reference_logp: PerToken
+    """Equal to sg(p) unless `grpo.kl` is set."""
+    advantage: PerToken
+    episode_log_ratio: PerToken
+    """The mean of sg(p) − o over the token's episode. Filled in for the `gspo` objective only."""
+
+
+def _exp(x: PerToken) -> PerToken:
+    """exp(x), bounded. Past the bound its gradient keeps its sign and stops growing."""
+    return jnp.exp(jnp.minimum(sg(x), _MAX_EXPONENT) + (x - sg(x)))
+
+
+def likelihood(logp: PerToken) -> PerToken:
+    """−p."""
+    return -logp
+
+
+def clipped_policy_gradient(
+    logp: PerToken, old_logp: PerToken, advantage: PerToken, clip_low: float = 0.2, clip_high: float = 0.28
+) -> PerToken:
+    """−min(ρA, clip(ρ, 1 − clip_low, 1 + clip_high)·A). GRPO (arXiv 2402.03300) with DAPO's bounds."""
+    ratio, advantage = _exp(logp - sg(old_logp)), sg(advantage)
+    clipped = jnp.clip(sg(ratio), 1 - clip_low, 1 + clip_high) * advantage
+    # A `where` rather than a `minimum`, which would halve the gradient at a tie.
+    return -jnp.where(clipped < ratio * advantage, clipped, ratio * advantage)
+
+
+def gspo(
+    logp: PerToken,
+    episode_log_ratio: PerToken,
+    advantage: PerToken,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+) -> PerToken:
+    """The clipped term with one ratio per episode, s = exp(mean(p − o)). GSPO (arXiv 2507.18071).
+
+    Each token's ratio has the value s and the gradient s. Summed over an episode of n tokens, that is n
+    times the episode's term in value and in gradient, however its tokens are spread over micro-batches.
+    """
+    return clipped_policy_gradient(logp, logp - episode_log_ratio, advantage, clip_low, clip_high)
+
+
+def cispo(logp: PerToken, old_logp: PerToken, advantage: PerToken, clip_high: float = 0.28) -> PerToken:
+    """−sg(min(ρ, 1 + clip_high))·A·p. CISPO (arXiv 2506.13585)."""
+    return -sg(jnp.minimum(_exp(logp - old_logp), 1 + clip_high) * advantage) * logp
+
+
+def truncated_importance_weight(old_logp: PerToken, sampler_logp: PerToken, cap: float = 2.0) -> PerToken:
+    """sg(min(trainer's old probability / sampler's, cap)): a factor for the policy-gradient term."""
+    return sg(jnp.minimum(_exp(old_logp - sampler_logp), cap))
+
+
+def reverse_kl(logp: PerToken, old_logp: PerToken, teacher_logp: PerToken) -> PerToken:
+    """ρ·k3, with ℓ = p − q and k3 = exp(−ℓ) − 1 + ℓ. Skill-SD (arXiv 2604.10674).
+
+    Its gradient with respect to p is ρ·ℓ, whose expectation under the policy that acted is the gradient of
+    KL(student ‖ teacher). It is given directly: differentiating ρ·k3 cancels two huge terms when the
+    teacher strongly prefers the token.
+    """
+    logp = jnp.asarray(logp)
+    gap, ratio = sg(logp - teacher_logp), _exp(sg(logp - old_logp))
+    k3 = jnp.expm1(jnp.minimum(-gap, _MAX_EXPONENT)) + gap
+    return ratio * k3 + ratio * gap * (logp - sg(logp))
+
+
+def gated_distillation(logp: PerToken, teacher_logp: PerToken, sharpness: float = 5.0) -> PerToken:
+    """sg(sigmoid(sharpness·(q − p)))·(q − p): pulls only toward endorsed tokens. SDAR (arXiv 2605.15155)."""
+    gap = sg(teacher_logp) - logp
+    return sg(jax.nn.sigmoid(sharpness * gap)) * gap

@@ -1,0 +1,44 @@
+"""The sampling copy of the weights. Decoding under FSDP would gather the whole model for every token."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from agent_rl.model import shardings
+
+
+def host_mesh(mesh: Mesh) -> Mesh:
+    """This host's `tensor` slices of `mesh`."""
+    slices = mesh.devices.reshape(-1, mesh.shape["tensor"])
+    own = [devices for devices in slices if devices[0].process_index == jax.process_index()]
+    return Mesh(np.array(own)[:, None, :], mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def sampling_dtype(path: tuple, leaf: Any, dtype: str) -> Any:
+    """Matrices take the compute type. Norm weights and biases keep theirs, as they do in training."""
+    return dtype if path[-1].key in ("kernel", "embedding") else leaf.dtype
+
+
+def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
+    """`variables` on this host's `mesh`, in the compute type and split over `tensor` only.
+
+    Every host must call it. A weight that is already in that form is not copied.
+    """
+    everywhere = jax.tree.leaves(variables)[0].sharding.mesh
+
+    def copy(path: tuple, leaf: jax.Array, target: NamedSharding) -> jax.Array:
+        kind = sampling_dtype(path, leaf, dtype)
+        if leaf.dtype != kind or not leaf.sharding.is_equivalent_to(target, leaf.ndim):
+            leaf = _cast(target, kind)(leaf)
+        shards = [shard.data for shard in leaf.addressable_shards]
+        return jax.make_array_from_single_device_arrays(leaf.shape, NamedSharding(mesh, target.spec), shards)
+
+    return jax.tree.map_with_path(copy, variables, shardings(variables, everywhere, "sampling"))
+
+
+@functools.cache
+def _cast(target: NamedSharding, dtype: Any) -> Any:
+    return jax.jit(lambda weight: weight.astype(dtype), out_shardings=target)
