@@ -21,12 +21,12 @@ BUILT_IN = {
 
 def _check_kwargs(make: Callable[..., Env], kwargs: Mapping[str, Any]) -> None:
     name = getattr(make, "__name__", "the environment")
-    # A class without a constructor inherits that of `Protocol`, which seems to take anything.
-    bare = isinstance(make, type) and getattr(make.__init__, "__module__", None) == "typing"  # type: ignore[misc]
-    if bare:
-        owners = (vars(base).get("__init__") for base in make.__mro__)  # type: ignore[attr-defined]
-        bare = all(getattr(init, "__module__", "typing") == "typing" for init in owners)
-    signature = inspect.Signature() if bare else inspect.signature(make)
+    signature = inspect.signature(make)
+    if isinstance(make, type):
+        # A class without a constructor inherits that of `Protocol`, which seems to take anything.
+        inits = (vars(base).get("__init__") for base in make.__mro__[:-1])
+        if all(init is None or getattr(init, "__module__", None) == "typing" for init in inits):
+            signature = inspect.Signature()
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
         for key in kwargs:
             if key not in signature.parameters:

@@ -4,7 +4,10 @@ import codecs
 import csv
 import io
 import json
+import logging
 import re
+import statistics
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
@@ -17,13 +20,19 @@ MAX_BYTES = 1 << 30
 Row = tuple[str, Any]
 """Where a row is, for messages, and the row."""
 
-_SPACE = re.compile(r"\s*")
+_Line = tuple[int, list[str]]
+"""A table's line number and cells."""
+
+_SAMPLE_LINES = 200
+_CONTENT = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark in the middle.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_log = logging.getLogger(__name__)
 
 
 def _text(path: epath.Path) -> str:
@@ -34,35 +43,141 @@ def _text(path: epath.Path) -> str:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
     try:
-        text = raw.decode(next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")  # What Excel saves in western locales.
+        text = raw.decode(next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8"))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        # Excel saves in Windows-1252 in western locales. Text that is partly UTF-8 is damaged instead.
+        text = raw.decode("cp1252", errors="replace")
+        if "\ufffd" in text or not raw.decode(errors="ignore").isascii():
+            raise UsageError(f"{path}, line {line}: the text is not UTF-8. Save it as UTF-8.") from None
+        _log.warning("%s, line %d: the text is not UTF-8, so it is read as Windows-1252.", path, line)
     if "\0" in text:
         raise UsageError(f"{path} is not a text file. Save it as UTF-8 JSON Lines, JSON or CSV.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def _json_values(text: str, path: epath.Path) -> Iterator[Row]:
+    """The values in `text`, which may each take several lines. NaN, as pandas writes it, is a blank."""
+    decoder = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+    line, start, end = 1, 0, 0
+    while content := _CONTENT.search(text, end):
+        line, start = line + text.count("\n", start, content.start()), content.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # In JSON Lines, a row that is cut short fails only in the line after it.
+            line = error.lineno if path.suffix.lower() == ".json" else line
+            raise UsageError(f"{path}, line {line}: not valid JSON: {error.msg}.") from None
+        except (ValueError, RecursionError):
+            raise UsageError(f"{path}, line {line}: the JSON is too deep, or a number too long.") from None
+        yield f"{path}, line {line}", value
 
 
 def _json_rows(text: str, path: epath.Path) -> list[Row]:
-    decoder, rows, position, line = json.JSONDecoder(), [], 0, 1
-    counted = 0
-    while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
-        rows.append((f"{path}, line {line}", value))
-    if len(rows) == 1 and isinstance(rows[0][1], list):
-        return [(f"{path}, item {number}", item) for number, item in enumerate(rows[0][1], 1)]
+    rows = list(_json_values(text, path))
+    whole = rows[0][1] if len(rows) == 1 else None
+    if isinstance(whole, dict) and path.suffix.lower() == ".json":
+        lists = [key for key in whole if isinstance(whole[key], list)]
+        named = [key for key in lists if key.lower() in ("tasks", "data") or len(whole) == 1]
+        if len(named) != 1:
+            raise UsageError(f'{path} must hold a list of tasks, or an object with one under "tasks".')
+        whole = whole[named[0]]
+    if isinstance(whole, list):
+        return [(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
     return rows
 
 
+def _lines(text: str, delimiter: str, path: epath.Path) -> Iterator[_Line]:
+    """The lines that are not blank, with their cells trimmed."""
+    # The strict reader refuses an unclosed quote, but also the harmless space in `"a" , b`.
+    reader = csv.reader(io.StringIO(f"{text}\n\0"), delimiter=delimiter, skipinitialspace=True)
+    number = 1
+    for cells in reader:
+        if cells == ["\0"]:
+            return
+        if cells and cells[-1].endswith("\0"):
+            raise UsageError(f"{path}, line {number}: a quotation mark is never closed.")
+        if any(cells := [cell.strip().removeprefix("\ufeff") for cell in cells]):
+            yield number, cells
+        number = reader.line_num + 1
+
+
+def _fit(text: str, delimiter: str, path: epath.Path) -> tuple[float, int]:
+    """The share of the first lines that `delimiter` cuts into the usual number of cells, and that number."""
+    widths = []
+    try:
+        for _, (_, cells) in zip(range(_SAMPLE_LINES), _lines(text, delimiter, path), strict=False):
+            widths.append(len(cells))
+    except UsageError:
+        pass  # Reported when the file is read, if this is its delimiter.
+    split = [width for width in widths if width > 1]
+    if 2 * len(split) < len(widths) or len(split) < 2:
+        return 0.0, 1
+    usual = max(statistics.multimode(split))
+    return widths.count(usual) / len(widths), usual
+
+
+def _extent(cells: list[str]) -> int:
+    return max(index for index, cell in enumerate(cells, 1) if cell)
+
+
+def _header_index(lines: list[_Line], width: int) -> int:
+    """Skips a title: lines of one cell, or narrow ones with a blank line between them and the table."""
+    if width == 1:
+        return int(len(lines) > 2 and lines[1][0] > lines[0][0] + 1 and lines[2][0] == lines[1][0] + 1)
+    extents = [_extent(cells) for _, cells in lines[:_SAMPLE_LINES]]
+    usual = max(2, *statistics.multimode(extents))
+    index = next((index for index, extent in enumerate(extents) if extent >= usual), 0)
+    while index and extents[index - 1] > 1 and lines[index - 1][0] + 1 == lines[index][0]:
+        index -= 1
+    return index
+
+
+def _names(header: _Line, path: epath.Path) -> list[str]:
+    names = [cell.lower() for cell in header[1]]
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise UsageError(f"{path}, line {header[0]}: the column {name!r} is there twice. Rename one.")
+        if re.fullmatch(r"-?[\d.,]+", name):
+            raise UsageError(f"{path}, line {header[0]}: {name!r} is no column name. Add a header row.")
+    return names
+
+
 def _table_rows(text: str, path: epath.Path) -> list[Row]:
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    return [(str(path), row) for row in csv.DictReader(io.StringIO(text), delimiter=delimiter)]
+    csv.field_size_limit(max(csv.field_size_limit(), len(text) + 2))
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    if hint := re.match(r'"?sep=(.)"?.*', text, re.IGNORECASE):  # Excel's way to name the delimiter.
+        delimiters, text = hint[1], text[hint.end() :]
+    fits = {delimiter: _fit(text, delimiter, path) for delimiter in delimiters}
+    delimiter = max(fits, key=fits.__getitem__)
+    if not (lines := list(_lines(text, delimiter, path))):
+        return []
+    first = _header_index(lines, fits[delimiter][1])
+    if first:
+        _log.warning(
+            "%s: the header is taken from line %d, and what is above is skipped.", path, lines[first][0]
+        )
+    names = _names(lines[first], path)
+    rows = []
+    for number, cells in lines[first + 1 :]:
+        place = f"{path}, line {number}"
+        if cells == lines[first][1]:  # Files that were joined repeat their header.
+            continue
+        if _extent(cells) > _extent(names):
+            raise UsageError(
+                f"{place}: {_extent(cells)} cells, but the header has {_extent(names)}. Name every column, "
+                f"and put quotation marks around text that holds {delimiter!r}."
+            )
+        if len(cells) < _extent(names):
+            raise UsageError(
+                f"{place}: {len(cells)} of {_extent(names)} cells. Fill the row up, or remove it if it is no task."
+            )
+        # A column without a name is the row number that pandas writes.
+        rows.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+    return rows
 
 
 def read_rows(path: epath.Path) -> list[Row]:
-    """The rows of a file with one of `SUFFIXES`."""
+    """The rows of a file with one of `SUFFIXES`. A table's cells are text, under lower-case names."""
     reader = _table_rows if path.suffix.lower() in (".csv", ".tsv") else _json_rows
     return reader(_text(path), path)

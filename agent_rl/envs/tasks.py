@@ -80,7 +80,8 @@ def _collect(rows: Iterable[Row], origin: str) -> list[Task]:
     return list(tasks.values())
 
 
-def _from_call(origin: str, produce: Callable[[], Iterable[Any]]) -> list[Task]:
+def as_tasks(origin: str, produce: Callable[[], Iterable[Any]]) -> list[Task]:
+    """The tasks or dicts that `produce` gives, checked. `origin` names it in messages."""
     try:
         return _collect(((f"{origin}, item {n}", row) for n, row in enumerate(produce(), 1)), origin)
     except UsageError:
@@ -101,7 +102,7 @@ def _from_env(make_env: Callable[[], Env], method: str, argument: str, missing: 
             stack.callback(lambda: env.close())
             return getattr(env, method)(argument)
 
-        tasks = _from_call(f"The environment's {method}({argument!r})", produce)
+        tasks = as_tasks(f"The environment's {method}({argument!r})", produce)
     return tasks
 
 
@@ -126,12 +127,12 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> l
         missing = f"The environment has no tasks(split) method. Add one, or name a file of {split} tasks."
         return _from_env(make_env, "tasks", source.removeprefix("split:") if source else split, missing)
     if source.startswith("tfds:"):
-        return _from_call(source, lambda: _tfds_rows(source.removeprefix("tfds:"), split))
+        return as_tasks(source, lambda: _tfds_rows(source.removeprefix("tfds:"), split))
     path = epath.Path(source).expanduser()
     module, _, name = source.partition(":")
     if name.isidentifier() and all(part.isidentifier() for part in module.split(".")):
         function = plugins.load(source, "task source")
-        return _from_call(f"{source}({split!r})", lambda: function(split))
+        return as_tasks(f"{source}({split!r})", lambda: function(split))
     if not path.exists():
         raise UsageError(
             f"There is no file {source}. Name a file, split:NAME, tfds:NAME:SPLIT or module:function."

@@ -1,0 +1,100 @@
+"""Builds a tool-calling environment from typed Python functions and a scoring function."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from agent_rl.envs.protocol import Env, Start, Step
+from agent_rl.episode import Action, Task, ToolCall
+from agent_rl.errors import UsageError, unknown
+
+if TYPE_CHECKING:
+    from agent_rl.envs.signatures import Signature
+
+
+class ToolError(Exception):
+    """Raise it in a tool to tell the agent of its mistake. Any other exception fails the episode."""
+
+
+def _answer(call: ToolCall, signatures: Mapping[str, "Signature"], state: Any) -> str:
+    if call.error:
+        return f"Error: {call.error}."
+    if call.name not in signatures:
+        return f"Error: {unknown('tool', call.name, signatures)}"
+    signature = signatures[call.name]
+    try:
+        arguments = signature.convert(call.arguments)
+    except ValueError as error:
+        return f"Error: {error}"
+    try:
+        result = signature.function(**arguments, **({"state": state} if signature.takes_state else {}))
+    except ToolError as error:
+        return f"Error: {error}"
+    if result is None:
+        return "OK."
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def _request(prompt: str | Callable[[Task], str], task: Task) -> str:
+    if callable(prompt):
+        return prompt(task)
+    try:
+        return prompt.format_map(task.data)
+    except KeyError as error:
+        raise UsageError(
+            f"The prompt needs the field {error}, and task {task.id!r} has {', '.join(task.data) or 'none'}."
+        ) from None
+
+
+def tool_env(
+    tools: Sequence[Callable[..., Any]],
+    score: Callable[[Task, Any, str], float],
+    *,
+    prompt: str | Callable[[Task], str] = "{prompt}",
+    system: str | None = None,
+    state: Callable[[Task], Any] | None = None,
+    tasks: Callable[[str], Iterable[Task | Mapping[str, Any]]] | None = None,
+) -> type[Env]:
+    """An environment class in which the agent calls `tools` until it replies without a call.
+
+    Args:
+        tools: Functions whose hints and docstrings become the schemas. One with a parameter named `state`
+            gets the episode's state there.
+        score: `score(task, state, reply)` gives the completion, from 0 to 1, or a bool. 1 is a success.
+        prompt: The user's message: a format string over the task's data, or a function of the task.
+        system: The system message.
+        state: Makes an episode's state from its task. The default is a copy of the task's data.
+        tasks: Gives the tasks of a split.
+    """
+    from agent_rl.envs.signatures import Signature  # Other environments need not wait for pydantic.
+
+    signatures = {signature.name: signature for signature in map(Signature, tools)}
+    if len(signatures) < len(tools):
+        raise UsageError("Two tools have the same name. Rename one.")
+    try:
+        inspect.signature(score).bind("task", "state", "reply")
+    except TypeError as error:
+        raise UsageError(f"The scoring function must take (task, state, reply): {error}.") from None
+
+    class ToolEnv(Env):
+        def __init__(self) -> None:
+            if tasks:
+                self.tasks = lambda split: list(tasks(split))
+
+        def reset(self, task: Task) -> Start:
+            self._task = task
+            self._state = state(task) if state else json.loads(json.dumps(dict(task.data)))
+            messages = [{"role": "system", "content": system}] if system else []
+            messages.append({"role": "user", "content": _request(prompt, task)})
+            return Start(messages, [signature.schema for signature in signatures.values()])
+
+        def step(self, action: Action) -> Step:
+            if action.calls:
+                return Step([_answer(call, signatures, self._state) for call in action.calls])
+            completion = score(self._task, self._state, action.text)
+            if completion is None:
+                raise UsageError("The scoring function returned None. Return a number from 0 to 1.")
+            return Step(done=True, completion=completion, success=bool(completion == 1))
+
+    return ToolEnv
