@@ -1,0 +1,74 @@
+"""Makes tasks from the user's PDFs."""
+
+import collections
+import functools
+import hashlib
+import logging
+import pathlib
+
+from agent_rl.envs.documents import jats, pdf, scoring
+from agent_rl.episode import Task
+from agent_rl.errors import UsageError
+
+_XML_SUFFIXES = (".xml", ".nxml", ".jats")
+_log = logging.getLogger(__name__)
+
+
+def single(path: pathlib.Path) -> Task:
+    """The task of converting one PDF, with no ground truth."""
+    try:
+        pdf.validate(pdf.read_bytes(path))
+    except UsageError as error:
+        raise UsageError(f"Cannot convert {path}: {error}.") from error
+    return Task(path.stem, {"pdf": str(path.resolve())})
+
+
+def in_folder(folder: pathlib.Path) -> list[Task]:
+    """A task for each usable pair in `folder` and below. The other PDFs are named in a warning."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Name a folder of PDF and JATS XML pairs.")
+    pdfs, xmls = [], collections.defaultdict(list)
+    for path in sorted(folder.rglob("*")):
+        # Archives made on macOS hold a hidden "._" twin of each file.
+        if any(part.startswith(".") for part in path.relative_to(folder).parts) or path.is_dir():
+            continue
+        if path.suffix.lower() == ".pdf":
+            pdfs.append(path)
+        elif path.suffix.lower() in _XML_SUFFIXES:
+            xmls[path.parent, path.stem.lower()].append(path)
+    tasks, skipped = [], []
+    for path in pdfs:
+        name = path.relative_to(folder)
+        try:
+            if not (partners := xmls[path.parent, path.stem.lower()]):
+                raise UsageError(f"it is unpaired; put {path.stem}.xml beside it")
+            split = _inspect(path, partners[0], _stamp(path), _stamp(partners[0]))
+        except UsageError as error:
+            skipped.append(f"{name}: {error}.")
+            _log.warning("Skipping %s", skipped[-1])
+            continue
+        data = {"pdf": str(path.resolve()), "xml": str(partners[0].resolve()), "split": split}
+        tasks.append(
+            Task(name.with_suffix("").as_posix(), data, family=name.parts[0] if name.parent.name else "")
+        )
+    if not tasks:
+        cure = f"{folder} has no usable pair. Each NAME.pdf needs a NAME.xml beside it."
+        raise UsageError(" ".join([cure, *skipped[:5]]))
+    return tasks
+
+
+def _stamp(path: pathlib.Path) -> int:
+    return path.stat().st_mtime_ns if path.exists() else 0
+
+
+@functools.cache  # A run lists the folder once for each split. The stamps renew the entry of a changed file.
+def _inspect(pdf_path: pathlib.Path, xml_path: pathlib.Path, *stamps: int) -> str:
+    """The pair's split. It follows from the title, so renaming, adding or copying files changes nothing."""
+    pdf.validate(pdf.read_bytes(pdf_path))
+    try:
+        _, fields = scoring.read_truth(pdf.read_bytes(xml_path))
+    except UsageError as error:
+        raise UsageError(f"its ground truth {xml_path.name} is unusable: {error}") from error
+    title = next(texts[0] for texts in fields.values() if texts)
+    tenth = int(hashlib.sha256(jats.letters(title).encode()).hexdigest(), 16) % 10
+    return {0: "test", 1: "validation"}.get(tenth, "train")
