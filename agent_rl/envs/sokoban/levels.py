@@ -76,7 +76,8 @@ def parse_levels(text: str, source: str) -> list[Board]:
 
 def _blocks(lines: list[str], source: str) -> Iterator[tuple[int, list[str]]]:
     """Each run of board rows, with the number of its first line."""
-    first, block = 0, []
+    first = 0
+    block: list[str] = []
     for number, line in enumerate([*lines, ""], 1):
         rows = _rows(line)
         if not rows and _is_broken_row(line):
