@@ -74,15 +74,19 @@ def compare(arms: Mapping[str, Sequence[Run]], baseline: str | None = None) -> C
         for name in sorted(arms, key=lambda name: name != baseline):
             if seeds := scores[name].get(temperature):
                 others = scores[baseline].get(temperature, {}) if name != baseline else {}
-                means = _means(seeds)
-                differences = {key: gap for key in means if (gap := _difference(seeds, others, key))}
-                results.append(Result(name, temperature, means, differences))
+                results.append(Result(name, temperature, _means(seeds), _differences(seeds, others)))
     return Comparison(baseline, results, _notes(arms, results))
 
 
 def stage_means(runs: Sequence[Run], stage: str) -> dict[float, dict[str, Estimate]]:
     """An arm's test means after an earlier stage, such as `base`, by temperature and measure."""
     return {t: _means(seeds) for t, seeds in _scores(runs, lambda run: run.tests(stage)).items()}
+
+
+def stage_gains(runs: Sequence[Run], stage: str) -> dict[float, dict[str, Difference]]:
+    """An arm's results minus its own after an earlier stage, by temperature and measure."""
+    before = _scores(runs, lambda run: run.tests(stage))
+    return {t: _differences(seeds, before.get(t, {})) for t, seeds in _scores(runs, Run.results).items()}
 
 
 def _scores(runs: Sequence[Run], rows: Callable[[Run], dict[float, Row]]) -> dict[float, dict[int, _Scores]]:
@@ -129,6 +133,10 @@ def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
     return Estimate(mean, interval, len(runs), tasks)
 
 
+def _differences(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores]) -> dict[str, Difference]:
+    return {key: gap for key in MEASURES if (gap := _difference(arm, baseline, key))}
+
+
 def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key: str) -> Difference | None:
     # Equal seeds are paired first. The others are independent, so any pairing of them is valid.
     shared = sorted(arm.keys() & baseline.keys())
@@ -139,7 +147,9 @@ def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key
     table, tasks = _table([arm[seed] for seed, _ in pairs] + [baseline[seed] for _, seed in pairs], key)
     if np.isnan(table).any():
         return None
-    limits = (-1.0, 1.0) if bounds(key, table.ravel().tolist()) else None
+    # A score interval guards against gaps of a whole point, which would hide a steady gain in partial credit.
+    is_graded = key in ("completion", "reward") and not np.isin(table, (0, 1)).all()
+    limits = (-1.0, 1.0) if not is_graded and bounds(key, table.ravel().tolist()) else None
     mean, interval = crossed_mean(table[: len(pairs)] - table[len(pairs) :], limits)
     return Difference(mean, interval, len(pairs), tasks, interval is None or interval[0] <= 0 <= interval[1])
 
@@ -195,7 +205,7 @@ def format_table(comparison: Comparison) -> str:
 def _cell(estimate: Estimate | None) -> str:
     if estimate is None:
         return "-"
-    style = "+z.1f" if isinstance(estimate, Difference) else "z.1f"
+    style = "+.1f" if isinstance(estimate, Difference) else "z.1f"
     text = format(100 * estimate.mean, style).rjust(5)
     if estimate.interval:
         text += f" [{100 * estimate.interval[0]:{style}}, {100 * estimate.interval[1]:{style}}]"

@@ -71,13 +71,16 @@ def _own_episode(record: Mapping[str, Any]) -> Episode:
         episode = Episode.from_record(record)
         texts = [episode.task.id]
         for message in episode.messages:
-            texts += [message["role"], message.get("content") or "", message.get("reasoning_content") or ""]
+            message["content"] = _text(message.get("content"))
+            texts += [message["role"], message.get("reasoning_content") or ""]
             for call in message.get("tool_calls") or ():
                 texts += [call["function"]["name"], call["function"]["arguments"]]
         "".join(texts)  # Raises unless all are text.
         math.fsum([episode.reward, episode.success, episode.completion, *episode.metrics.values()])
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"a damaged agent_rl episode ({type(error).__name__}: {error})") from error
+    if len(episode.turns) > sum(message["role"] == "assistant" for message in episode.messages):
+        raise ValueError("a damaged agent_rl episode (more turns than replies)")
     return episode
 
 
@@ -210,9 +213,15 @@ class _Conversation:
             self.messages[self.results_start :] = sorted(answers, key=lambda m: m.get("tool_call_id", "~"))
 
 
+def _split(text: str, calls: int) -> list[str]:
+    """ShareGPT answers parallel calls with one observation, which lists their results."""
+    results = _parse(text) if calls > 1 else None
+    return list(map(_text, results)) if isinstance(results, list) and len(results) == calls else [text]
+
+
 def _messages(entries: Sequence[Mapping[str, Any]]) -> list[Message]:
     conversation = _Conversation()
-    for entry in entries:
+    for entry, following in zip(entries, [*entries[1:], None], strict=True):
         role, content = _role(entry), entry.get("content", entry.get("value"))
         if role == "assistant":
             conversation.add_reply(*_action(entry, content))
@@ -227,7 +236,9 @@ def _messages(entries: Sequence[Mapping[str, Any]]) -> list[Message]:
             for tagged in _TAGGED_RESULT.findall(text):
                 conversation.add_result(None, tagged.strip())
         elif role == "tool" and not results:
-            conversation.add_result(entry.get("tool_call_id"), text)
+            is_last = following is None or _role(following) != "tool"
+            for part in _split(text, len(conversation.unanswered) if is_last and "from" in entry else 1):
+                conversation.add_result(entry.get("tool_call_id"), part)
         elif text or not results:
             conversation.messages.append({"role": "system" if role == "system" else "user", "content": text})
     return conversation.messages

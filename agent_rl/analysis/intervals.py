@@ -4,21 +4,16 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 Interval = tuple[float, float]
 
 Z = 1.959964
-# Importing scipy.special for one quantile would take as long as writing a report.
-_T_QUANTILES = {
-    math.inf: Z, 60: 2.000298, 30: 2.042272, 15: 2.131450, 10: 2.228139, 7: 2.364624,
-    5: 2.570582, 4: 2.776445, 3: 3.182446, 2: 4.302653, 1: 12.706205,
-}  # fmt: skip
 
 
 def t_quantile(degrees: float) -> float:
-    """The 97.5% point of Student's t. Its logarithm is nearly linear in 1 / degrees."""
-    knots = [1 / known for known in _T_QUANTILES]
-    return math.exp(np.interp(1 / degrees, knots, np.log(list(_T_QUANTILES.values()))))
+    """The 97.5% point of Student's t."""
+    return float(special.stdtrit(degrees, 0.975))
 
 
 def clustered_mean(

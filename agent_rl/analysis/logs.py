@@ -35,8 +35,6 @@ def read_episodes(path: epath.PathLike, on_bad_line: OnBadLine) -> Iterator[Epis
 
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}. Check the path.")
-    if (path / "config.json").exists() and (path / "episodes").is_dir():
-        path = path / "episodes"
     for file in _files(path) if path.is_dir() else [path]:
         name = str(file).removeprefix(f"{path}/") if file != path else file.name
         for position, record in _conversations(file, skip):
@@ -60,6 +58,8 @@ def _no_episodes(subject: str, faults: list[str]) -> UsageError:
 
 
 def _files(folder: epath.Path) -> Iterator[epath.Path]:
+    if (folder / "config.json").exists() and (folder / "episodes").is_dir():  # A run, perhaps in a study.
+        folder = folder / "episodes"
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue

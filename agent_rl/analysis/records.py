@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
@@ -16,6 +17,7 @@ from agent_rl.errors import UsageError
 MAX_RECORD_CHARACTERS = 64 * 2**20
 _CHUNK = 2**20
 _SPANS_LINES = re.compile(r"\s*(\[\s*[\[{\]]|\{[ \t]*\n)")
+_LINE_OF_MESSAGES = re.compile(r'\s*\[ ?\{ ?"(role|from|content)"[^\n]*\n?\Z')
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # Tabs inside strings are harmless.
 
@@ -29,10 +31,9 @@ def read_records(path: epath.Path, on_bad_line: OnBadLine) -> Iterator[tuple[int
     try:
         with path.open("rb") as file:
             text = _decode(file)
-            head = text.read(_CHUNK)
+            head = "".join(itertools.islice(filter(str.strip, iter(lambda: text.readline(_CHUNK), "")), 2))
             text.seek(0)
-            spans_lines = _SPANS_LINES.match(head) and not _starts_with_whole_line(head)
-            for line, value in (_document if spans_lines else _lines)(text):
+            for line, value in (_document if _is_document(head) else _lines)(text):
                 if isinstance(value, Exception):
                     on_bad_line(f"{path}:{line}: {_reason(value)}")
                 else:
@@ -54,9 +55,18 @@ def _decode(file: Any) -> IO[str]:
     return io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
 
-def _starts_with_whole_line(head: str) -> bool:
+def _is_document(head: str) -> bool:
+    """Whether a file that starts so is one array, or indented objects, rather than a value on each line."""
+    if not _SPANS_LINES.match(head) or _LINE_OF_MESSAGES.match(head):
+        return False
+    first, second, *_ = [*head.lstrip().split("\n", 2), ""]
+    only_first_is_damaged = first.strip() != "[" and second.startswith("[") and _is_whole(second)
+    return not (_is_whole(first) or only_first_is_damaged)
+
+
+def _is_whole(line: str) -> bool:
     try:
-        _DECODER.decode(head.lstrip().partition("\n")[0])
+        _DECODER.decode(line)
     except (ValueError, RecursionError):
         return False
     return True

@@ -41,6 +41,11 @@ class Chart:
     x: Axis
     y: Axis
 
+    @property
+    def averaged(self) -> bool:
+        """Whether points may stand for several steps."""
+        return any(len(points) == MAX_POINTS for points in self.curves.values())
+
 
 def chart(
     title: str, key: str, arms: Mapping[str, Sequence[Sequence[Row]]], *, percent: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from etils import epath
 
-from agent_rl.analysis.comparison import Comparison, Result, compare, stage_means
+from agent_rl.analysis.comparison import Comparison, Result, compare, stage_gains, stage_means
 from agent_rl.analysis.report.charts import Axis
 from agent_rl.analysis.report.figures import Arms, training_charts, validation_charts
 from agent_rl.analysis.report.viewer import clip, sample_episodes
@@ -26,7 +26,7 @@ _LOOP_KINDS = {"loop_rate": "Call loops", "cycle_rate": "Cycles", "text_loop_rat
 def write_report(
     run_folders: Sequence[epath.PathLike], out_path: epath.PathLike, baseline: str | None = None
 ) -> None:
-    """Writes the page about these runs, finished or not. A folder of runs, such as a study, counts as them."""
+    """Writes the page about these runs, finished or not, and about the runs in any folder such as a study."""
     out = epath.Path(out_path).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"The report is a web page, so its name must end in .html, unlike {out}.")
@@ -49,7 +49,9 @@ def _render(arms: Arms, comparison: Comparison) -> str:
     script = loader.get_source(templates, "viewer.js")[0]
     runs = [run for runs in arms.values() for run in runs]
     settings = _settings(arms)
-    results = _with_earlier_stages(arms, comparison)
+    earlier = _earlier_stages(arms[comparison.baseline])
+    results = [result for results in earlier.values() for result in results] + comparison.results
+    minus, compared = _differences(arms, comparison, [*earlier])
     rates = [mean for result in results for key, mean in result.means.items() if key in _LOOP_KINDS]
     highest = max((mean.interval[1] if mean.interval else mean.mean for mean in rates), default=1)
     training, others = training_charts(arms)
@@ -61,6 +63,8 @@ def _render(arms: Arms, comparison: Comparison) -> str:
         envs=sorted({_flatten(run.config).get("env.name", "") for run in runs}),
         comparison=comparison,
         results=results,
+        minus=minus,
+        compared=[result for result in compared if result.differences],
         temperatures=sorted({result.temperature for result in results}, reverse=True),
         loop_kinds=_LOOP_KINDS,
         loop_axis=Axis.covering(0, max(5, 100 * highest)),
@@ -78,17 +82,25 @@ def _render(arms: Arms, comparison: Comparison) -> str:
     )
 
 
-def _with_earlier_stages(arms: Arms, comparison: Comparison) -> list[Result]:
-    """The results, led by where the baseline arm started."""
-    runs = arms[comparison.baseline]
+def _earlier_stages(runs: Sequence[Run]) -> dict[str, list[Result]]:
+    """Where an arm started: the results of each stage before its last."""
     final_stages = {row["stage"] for run in runs for row in run.results().values()}
-    earlier = [
-        Result(label, temperature, means, differences={})
+    return {
+        stage: [Result(label, temperature, means, {}) for temperature, means in by_temperature.items()]
         for stage, label in _EARLIER_STAGES.items()
-        if stage not in final_stages
-        for temperature, means in stage_means(runs, stage).items()
+        if stage not in final_stages and (by_temperature := stage_means(runs, stage))
+    }
+
+
+def _differences(arms: Arms, comparison: Comparison, earlier: Sequence[str]) -> tuple[str, list[Result]]:
+    """What is subtracted, and the differences. A lone arm is compared with the model that it started from."""
+    name = comparison.baseline
+    if len(arms) > 1 or not earlier:
+        return name, comparison.results
+    gains = stage_gains(arms[name], earlier[-1])
+    return f"the model {_EARLIER_STAGES[earlier[-1]].lower()}", [
+        Result(name, temperature, {}, differences) for temperature, differences in gains.items()
     ]
-    return earlier + comparison.results
 
 
 def _skill_banks(arms: Arms) -> list[dict[str, Any]]:

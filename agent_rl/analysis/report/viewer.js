@@ -24,7 +24,7 @@ function colourScale() {
   const bar = element("span", "scale");
   const stops = [-1, -0.5, -0.2, 0, 0.2, 0.5, 1].map((x) => `${colour(x * FULL_COLOUR_NATS)} ${50 + 50 * x}%`);
   bar.style.background = `linear-gradient(to right, ${stops.join(", ")})`;
-  const unit = "nats. The teacher finds blue tokens likelier than the student did.";
+  const unit = "nats. Blue tokens are likelier under the teacher.";
   return element("p", "", `Teacher minus student: −${FULL_COLOUR_NATS}`, bar, `+${FULL_COLOUR_NATS} ${unit}`);
 }
 
@@ -133,4 +133,8 @@ function refresh() {
 
 byId("filters").addEventListener("change", (event) => event.target.id !== "search" && refresh());
 byId("search").addEventListener("input", refresh);
+// The page opens on a run that has coloured tokens, if any has.
+const opening = samples.find((sample) => sample.episodes.some((episode) => episode.graded)) ?? samples[0];
+offer("run", [opening.run]);
+offer("batch", [opening.batch]);
 refresh();

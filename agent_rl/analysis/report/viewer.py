@@ -20,7 +20,7 @@ MAX_TOKENS = 1500
 
 
 def sample_episodes(arms: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
-    """A sample of the batches that show most: the last evaluation of each stage and the last training step."""
+    """A sample of the batches that show most: each stage's last evaluation and last training step."""
     by_seed = itertools.zip_longest(*([(name, run) for run in runs] for name, runs in arms.items()))
     runs = list(filter(None, itertools.chain(*by_seed)))[: max(MAX_RUNS, len(arms))]
     batches = [(name, run, batch) for name, run in runs for batch in _telling_batches(run)]
