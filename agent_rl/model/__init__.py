@@ -6,7 +6,7 @@ from agent_rl.model.export import export
 from agent_rl.model.hub import locate, read_architecture
 from agent_rl.model.loading import load_params
 from agent_rl.model.pretrained import DTYPES, Model, load_pretrained
-from agent_rl.model.products import default_dtype, matmul
+from agent_rl.model.products import default_dtype, matmul, product
 from agent_rl.model.sharding import BATCH, check_mesh, make_mesh, shardings
 from agent_rl.model.variables import abstract_variables, init_lora, init_params
 from agent_rl.model.weights import Variables
@@ -33,6 +33,7 @@ __all__ = [
     "make_mesh",
     "matmul",
     "output_embedding",
+    "product",
     "read_architecture",
     "shardings",
 ]

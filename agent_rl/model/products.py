@@ -25,6 +25,13 @@ def matmul(x: Float[Array, "... I"], w: Float[Array, "I O"], dtype: DTypeLike) -
     return _matmul(x.reshape(-1, x.shape[-1]), w, jnp.dtype(dtype)).reshape(*x.shape[:-1], w.shape[1])
 
 
+def product(subscripts: str, a: Array, b: Array) -> Array:
+    """A float32 `einsum` of operands in the type of `b`, for code that needs no automatic gradient."""
+    return jnp.einsum(
+        subscripts, a.astype(b.dtype), b, precision="highest", preferred_element_type=jnp.float32
+    )
+
+
 def _dot(a: Array, b: Array, axes: tuple[int, int], dtype: DTypeLike) -> Array:
     # Accelerators would otherwise round float32 operands to fewer bits.
     precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None

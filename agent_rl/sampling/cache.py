@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import BATCH, Architecture
+from agent_rl.model import BATCH, Architecture, product
 
 PAGES_PER_READ = 4
 """Attention reads this many pages at a time, and stops after the last that is filled."""
@@ -108,11 +108,11 @@ def _read(
         )
         key_positions = jnp.where(offsets < count[..., None], start[..., None] + offsets, _FAR)
         distance = positions[:, None, :, None] - key_positions.reshape(blocks, 1, 1, -1)
-        scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
+        scores = product("bhqd,bhkd->bhqk", q, k)
         scores = jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        read = jnp.einsum("bhqk,bhkd->bhqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        read = product("bhqk,bhkd->bhqd", weights, v)
         return out * fade + read, new_peak, total * fade + weights.sum(axis=-1, keepdims=True)
 
     column = (*q.shape[:-1], 1)

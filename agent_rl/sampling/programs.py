@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import Architecture, forward, output_embedding
+from agent_rl.model import Architecture, forward, output_embedding, product
 from agent_rl.sampling.cache import Blocks, Cache, Table, paged_attention
 from agent_rl.sampling.pages import SCRATCH_PAGE
 
@@ -62,7 +62,7 @@ def decode(
         slots = jnp.where(live, rows.slots[..., step], SCRATCH_PAGE)
         attend = paged_attention(arch.layers, positions, slots, rows.table, None)
         hidden, cache = forward(variables, arch, token, positions, attend, cache, dtype=dtype, remat="none")
-        logits = jnp.einsum("rbd,vd->rbv", hidden.astype(dtype), embedding, preferred_element_type=jnp.float32)
+        logits = product("rbd,vd->rbv", hidden, embedding)
         token, logprob = choose(logits, rows.temperature, rows.uniforms[:, :, step])
         tokens = tokens.at[..., step].set(jnp.where(live, token, -1))
         live &= (step + 1 < rows.budget) & ~jnp.isin(token, jnp.array(stop_ids, jnp.int32))

@@ -19,7 +19,7 @@ def host_mesh(mesh: Mesh) -> Mesh:
 
 def sampling_dtype(path: tuple, leaf: Any, dtype: str) -> Any:
     """Matrices take the compute type. Norm weights and biases keep theirs, as they do in training."""
-    return dtype if path[-1].key in ("kernel", "embedding") else leaf.dtype
+    return dtype if path[-1].key in ("kernel", "embedding", "head") else leaf.dtype
 
 
 def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
