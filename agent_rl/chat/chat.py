@@ -47,12 +47,14 @@ class Chat:
         self._codec = Codec(tokenizer, "".join(sources.values()))
         self._template = Template(sources, variables, self._codec)
 
-        stops = [self._codec.controls[self._template.end]]
+        stops: list[Any] = [self._codec.controls[self._template.end]]
         config = _json(files, "config.json")
         for source in (_json(files, "generation_config.json"), config, config.get("text_config") or {}):
             eos = source.get("eos_token_id")
             stops += eos if isinstance(eos, list) else [eos]
         stops.append(tokenizer.token_to_id(variables.get("eos_token", "")))
+        if not all(stop is None or type(stop) is int for stop in stops):
+            raise UsageError("eos_token_id must be a token id or a list of them. Write it without quotes.")
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
         """Every id that ends a reply. The template's end-of-turn marker comes first."""
 

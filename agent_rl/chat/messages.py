@@ -52,7 +52,7 @@ def results_as_user(messages: Sequence[Message], keep: Callable[[Message], bool]
     return shaped
 
 
-def alternating(messages: Sequence[Message], system: bool) -> list[Message]:
+def alternating(messages: Sequence[Message], system: bool, empty_reply: str) -> list[Message]:
     """User and assistant in turn, user first, after one system message if `system` allows it."""
     shaped: list[Message] = []
     for message in messages:
@@ -65,5 +65,7 @@ def alternating(messages: Sequence[Message], system: bool) -> list[Message]:
             continue
         if role == "assistant" and last in ("system", "assistant"):
             shaped.append({"role": "user", "content": ""})
+        if role == "user" and last == "tool":
+            shaped.append({"role": "assistant", "content": empty_reply})
         shaped.append({**message, "role": role})
     return shaped

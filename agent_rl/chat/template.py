@@ -1,6 +1,7 @@
 """A model's chat template. What it can do is found by rendering probes, never from the model's name."""
 
 import datetime
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,28 +15,35 @@ from agent_rl.chat.messages import alternating, results_as_user, role_of, text_o
 from agent_rl.episode import Action, Message, Tool, ToolCall
 from agent_rl.errors import UsageError
 
-THINK, END_THINK = "<think>", "</think>"
+_THOUGHT_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
 # Llama 3.1's own default. With the real date, a run resumed tomorrow would see other prompts.
-_TODAY = datetime.datetime(2024, 7, 26)
+# transformers passes only data to a template, so a macro takes the place of its `strftime_now`.
+_TODAY = datetime.date(2024, 7, 26)
+_FIXED_CLOCK = (
+    "{% macro strftime_now(form) %}{{ form"
+    + "".join(f".replace('%{code}', '{_TODAY:%{code}}')" for code in "aAbBdHmMSyY")
+    + " }}{% endmacro %}\n"
+)
 
 _PROBE = "Zq7probe"
 _SYSTEM = {"role": "system", "content": _PROBE}
 _USER = {"role": "user", "content": "Hi"}
-_CALL = ToolCall(_PROBE, {"key": "value"})
+_CALL = ToolCall("zq7tool", {"key": "value"})
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "A tool.", "parameters": _SCHEMA}}
+_TOOL = {"type": "function", "function": {"name": _CALL.name, "description": "A.", "parameters": _SCHEMA}}
 
 
 class Template:
     """Renders messages as escaped text for `Codec.encode`. `sources` has a `default` template."""
 
     def __init__(self, sources: Mapping[str, str], variables: Mapping[str, Any], codec: Codec):
-        self._sources, self._codec = sources, codec
-        self._variables = {**variables, "strftime_now": _TODAY.strftime}
+        self._sources = {name: _FIXED_CLOCK + source for name, source in sources.items()}
+        self._variables, self._codec = variables, codec
         self._prompt = self._render([_USER])
-        self.thinks = END_THINK in sources["default"]
-        self.opens_thought = self._prompt.rstrip().endswith(THINK)
+        tags = (pair for pair in _THOUGHT_TAGS.items() if pair[1] in sources["default"])
+        self._think, self._end_think = next(tags, ("", ""))
+        self._opens_thought = bool(self._think) and self._prompt.rstrip().endswith(self._think)
         self.end = self._find_end()
         """The control token that ends an assistant's turn."""
         self._has_system = _PROBE in self._try([_SYSTEM, _USER])
@@ -59,7 +67,7 @@ class Template:
         elif syntax.results_need_calls:
             shaped = results_as_user(shaped, keep=lambda asker: "tool_calls" in asker)
         if self._alternates:
-            shaped = alternating(shaped, self._has_system)
+            shaped = alternating(shaped, self._has_system, self._empty_reply)
         return self._render(shaped, self._codec.escape(tools) if self._native else ())
 
     def reply(self, message: Message, tools: Sequence[Tool]) -> str:
@@ -72,11 +80,20 @@ class Template:
             text = self._reply(self._message(message, syntax, spell_calls=True))
         return text
 
+    def split_thought(self, reply: str) -> tuple[str | None, str]:
+        """A reply's reasoning, or None if it opens no thought, and the rest."""
+        if not self._opens_thought and not (self._think and reply.lstrip().startswith(self._think)):
+            return None, reply
+        reasoning, _, rest = reply.lstrip().removeprefix(self._think).partition(self._end_think)
+        return reasoning.strip(), rest
+
+    def holds_thought(self, text: str) -> bool:
+        return bool(self._think) and self._end_think in text
+
     def headers(self) -> list[str]:
         """What can precede the first message's content, with the system turn's forms first."""
         conversations = [[_SYSTEM, _USER], [{"role": "user", "content": _PROBE}]]
-        toolsets = [[{**_TOOL, "function": {**_TOOL["function"], "name": "tool"}}], []]  # type: ignore
-        texts = [self._try(messages, tools) for messages in conversations for tools in toolsets]
+        texts = [self._try(messages, tools) for messages in conversations for tools in ([_TOOL], [])]
         return [text.partition(_PROBE)[0] for text in texts if _PROBE in text]
 
     def _message(self, message: Message, syntax: calls.Syntax, spell_calls: bool = False) -> Message:
@@ -84,7 +101,7 @@ class Template:
         escape = self._codec.escape
         shaped = {"role": role_of(message), "content": text_of(message)}
         if shaped["role"] == "tool":
-            shaped["tool_call_id"] = message.get("tool_call_id") or ""
+            shaped["tool_call_id"] = _call_id(message.get("tool_call_id"))
             if message.get("name"):
                 shaped["name"] = message["name"]
         if shaped["role"] != "assistant":
@@ -94,7 +111,7 @@ class Template:
             shaped["reasoning_content"] = action.reasoning
         fits = (syntax.parallel or len(action.calls) == 1) and not any(call.error for call in action.calls)
         if action.calls and fits and not spell_calls and not isinstance(syntax, Compact):
-            ids = [call.get("id") or "" for call in message["tool_calls"]]
+            ids = [_call_id(call.get("id")) for call in message["tool_calls"]]
             return escape({**shaped, "tool_calls": list(map(_native_call, action.calls, ids))})
         content = escape(syntax.write(action))
         for marker in syntax.markers if action.calls else ():
@@ -103,13 +120,13 @@ class Template:
 
     def _reply(self, shaped: Message) -> str:
         whole = self._render([_USER, shaped], prompt=False)
-        if not whole.startswith(self._prompt) and not self.opens_thought:
+        if not whole.startswith(self._prompt) and not self._opens_thought:
             # With thinking off the prompt has closed the thought, which leaves no place for reasoning.
             whole = self._render([_USER, {**shaped, "reasoning_content": ""}], prompt=False)
         start = len(os.path.commonprefix([whole, self._prompt]))
         text = whole[start:].partition(self.end)[0]
-        if self.opens_thought and END_THINK not in text:
-            return f"{shaped.get('reasoning_content', '')}\n{END_THINK}\n\n{text}"
+        if self._opens_thought and not self.holds_thought(text):
+            return f"{shaped.get('reasoning_content', '')}\n{self._end_think}\n\n{text}"
         return text
 
     def _find_end(self) -> str:
@@ -125,12 +142,12 @@ class Template:
 
     def _find_syntax(self) -> calls.Syntax | None:
         """The syntax that reads back a call as the template writes it, if the template lists tools."""
-        call = {"role": "assistant", "content": "", "tool_calls": [_native_call(_CALL, "c00000000")]}
+        call = {"role": "assistant", "content": "", "tool_calls": [_native_call(_CALL, _call_id(None))]}
         prompt, whole = self._try([_USER], [_TOOL]), self._try([_USER, call], [_TOOL], prompt=False)
         text = whole[len(os.path.commonprefix([whole, prompt])) :].partition(self.end)[0]
-        text = text.rpartition(END_THINK)[2]
+        text = self.split_thought(text)[1] if self.holds_thought(text) else text
         fitting = (syntax for syntax in calls.NATIVE if syntax.parse(text) == ("", (_CALL,)))
-        return next(fitting, None) if _PROBE in prompt else None
+        return next(fitting, None) if _CALL.name in prompt else None
 
     def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
         try:
@@ -157,6 +174,13 @@ class Template:
                 f"The model's chat template failed on messages that start with the roles {roles}: {error}"
             ) from error
         return texts[0]
+
+
+def _call_id(given: str | None) -> str:
+    """Mistral's templates, the ones that print ids, demand nine letters or digits."""
+    if given and len(given) == 9 and given.isalnum():
+        return given
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
 
 def _native_call(call: ToolCall, call_id: str) -> dict[str, Any]:

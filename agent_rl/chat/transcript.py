@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from agent_rl.chat.codec import Codec
 from agent_rl.chat.messages import text_of
-from agent_rl.chat.template import END_THINK, THINK, Template
+from agent_rl.chat.template import Template
 from agent_rl.episode import Action, Message, Tool
 
 
@@ -49,23 +49,18 @@ class Transcript:
         ids = [int(index) for index in ids]
         text = self._codec.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
         text = text[: min((text.index(stop) for stop in stop_strings if stop and stop in text), default=None)]
-        reasoning, thought = "", self._starts_thought(text)
-        if thought:
-            reasoning, _, text = text.lstrip().removeprefix(THINK).partition(END_THINK)
+        reasoning, text = self._template.split_thought(text)
         text, calls = self._template.syntax(self._tools).parse(text) if self._tools else (text.strip(), ())
-        action = Action(text, calls, reasoning.strip())
-        self._reply = _Reply(ids, action.to_message(0), thought)
+        action = Action(text, calls, reasoning or "")
+        self._reply = _Reply(ids, action.to_message(0), reasoning is not None)
         return action
 
     def force(self, message: Message) -> list[int]:
         """Records an assistant message, and returns the ids that the model would have to sample for it."""
         text = self._template.reply(message, self._tools)
         ids = [*self._codec.encode_continuation(text), self._codec.controls[self._template.end]]
-        self._reply = _Reply(ids, message, self._starts_thought(text))
+        self._reply = _Reply(ids, message, self._template.split_thought(text)[0] is not None)
         return list(ids)
-
-    def _starts_thought(self, text: str) -> bool:
-        return self._template.opens_thought or (self._template.thinks and text.lstrip().startswith(THINK))
 
     def _appended(self, messages: Sequence[Message], text: str) -> list[int] | None:
         """The ids between the last reply and the next, or None if `text` does not continue the segment."""
@@ -77,7 +72,7 @@ class Transcript:
         # The template's spelling of the reply is skipped: the sampled ids stand in its place. It is
         # escaped, so the first end marker is the template's own.
         spelled, end, rest = text[len(self._text) :].partition(self._template.end)
-        if not end or (self._template.thinks and reply.thought != (END_THINK in spelled)):
+        if not end or reply.thought != self._template.holds_thought(spelled):
             return None
         # With the marker in front, the rest is split as it would be in the whole text.
         ids = self._codec.encode(end + rest)
