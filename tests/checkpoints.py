@@ -27,6 +27,14 @@ _SETTINGS = {
     },
 }
 FAMILIES = list(_SETTINGS)
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
 
 
 def _libraries():
@@ -41,7 +49,12 @@ def _libraries():
 def write_checkpoint(folder, family, **config_overrides):
     """Saves a float32 model without a tokenizer, in which every norm weight and bias matters."""
     torch, transformers = _libraries()
-    config = transformers.AutoConfig.for_model(family, **SMALL | _SETTINGS[family] | config_overrides)
+    if family == "gemma3":  # Gemma 3 from 4B up: the same decoder beside a vision tower.
+        settings = {"text_config": SMALL | _SETTINGS["gemma3_text"], "vision_config": _VISION}
+        settings["mm_tokens_per_image"] = 1
+    else:
+        settings = SMALL | _SETTINGS[family]
+    config = transformers.AutoConfig.for_model(family, **settings | config_overrides)
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
@@ -49,7 +62,7 @@ def write_checkpoint(folder, family, **config_overrides):
         if weight.ndim == 2:
             weight.data.copy_(noise * weight.shape[1] ** -0.5)
         else:
-            weight.data.copy_(0.2 * noise + ("norm" in name and family != "gemma3_text"))
+            weight.data.copy_(0.2 * noise + ("norm" in name and "gemma" not in family))
     model.save_pretrained(folder)
     return pathlib.Path(folder)
 

@@ -103,6 +103,7 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
         """Reads a Hugging Face `config.json`, and refuses what the decoder would not compute exactly."""
+        config = text_config(config)
         family = config.get("model_type")
         for key, feature in _UNSUPPORTED.items():
             if config.get(key):
@@ -116,7 +117,7 @@ class Architecture:
                 f"Use a model of one of these types: {', '.join(_DEFAULTS)}."
             )
         try:
-            return _read(family, _DEFAULTS[family] | dict(config))
+            return _read(family, _DEFAULTS[family] | config)
         except UsageError:
             raise
         except KeyError as error:
@@ -127,6 +128,21 @@ class Architecture:
             ) from None
 
 
+def has_vision(config: Mapping[str, Any]) -> bool:
+    """Whether the decoder is part of a larger model. Gemma 3 from 4B up is published only that way."""
+    return config.get("model_type") == "gemma3" and isinstance(config.get("text_config"), dict)
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the decoder alone."""
+    if not has_vision(config):
+        return dict(config)
+    outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
+    return (
+        config["text_config"] | outer | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    )
+
+
 def _read(family: str, config: dict[str, Any]) -> Architecture:
     def size(key: str, if_null: int | None = None) -> int:
         value = if_null if config[key] is None else config[key]
@@ -134,6 +150,9 @@ def _read(family: str, config: dict[str, Any]) -> Architecture:
             raise UsageError(f"{key} in config.json is {value!r}. Set it to a positive whole number.")
         return value
 
+    for key in ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window"):
+        if isinstance(config.get(key), str):
+            raise UsageError(f"{key} in config.json is {config[key]!r}. Write true or false, without quotes.")
     gemma = family == "gemma3_text"
     key, activation = ("hidden_activation", "gelu_pytorch_tanh") if gemma else ("hidden_act", "silu")
     if config.get(key, activation) != activation:

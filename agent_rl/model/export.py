@@ -1,5 +1,6 @@
 """Writes a model as a Hugging Face folder or a PEFT adapter."""
 
+import contextlib
 import functools
 import json
 import math
@@ -15,7 +16,9 @@ from flax.traverse_util import flatten_dict
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from agent_rl.chat import Chat
 from agent_rl.errors import UsageError
+from agent_rl.model.architecture import has_vision, text_config
 from agent_rl.model.hub import TOKENIZER_FILES
 from agent_rl.model.pretrained import Model
 from agent_rl.model.products import matmul
@@ -32,7 +35,7 @@ _Tensors = Iterator[tuple[str, int, Callable[[], np.ndarray]]]
 def export(model: Model, out: epath.PathLike, adapter: bool = False, base_name: str | None = None) -> None:
     """Writes the model with any LoRA merged in, or with `adapter` only the LoRA, for the base `base_name`.
 
-    Every host must call this. The first one writes.
+    The tokenizer, chat template and stop ids go with it. Every host must call this. The first one writes.
     """
     folder = epath.Path(out).expanduser()
     if adapter and "lora" not in model.variables:
@@ -41,17 +44,16 @@ def export(model: Model, out: epath.PathLike, adapter: bool = False, base_name: 
     _on_first_host(folder, lambda: _claim(folder))
     _on_first_host(folder, lambda: _copy_tokenizer(model.folder, folder))
     if adapter:
-        _write_tensors(
-            folder / "adapter_model.safetensors", {n: get for n, _, get in _adapter_tensors(model)}
-        )
-        name, config = "adapter_config.json", _adapter_config(model, base_name or str(model.folder))
+        decoder = "model.language_model" if has_vision(config) else "model"
+        _write_tensors(folder / "adapter_model.safetensors", _adapter_tensors(model, decoder))
+        name, config = "adapter_config.json", _adapter_config(model, base_name or str(model.folder), decoder)
     else:
         # Rounding a merged weight to bfloat16 would lose most of what the adapter learned.
         dtype = (
             np.dtype("float32") if "lora" in model.variables else model.variables["params"]["embedding"].dtype
         )
         _write_shards(folder, _merged_tensors(model, dtype))
-        name, config = "config.json", config | {"dtype": dtype.name, "torch_dtype": dtype.name}
+        name, config = "config.json", text_config(config) | {"dtype": dtype.name, "torch_dtype": dtype.name}
     # The config comes last, so that an interrupted export does not look like a model.
     _write_json(folder / name, config)
 
@@ -85,6 +87,9 @@ def _copy_tokenizer(source: epath.Path, folder: epath.Path) -> None:
         for file in source.glob(pattern):
             target.mkdir(exist_ok=True)
             (target / file.name).write_bytes(file.read_bytes())
+    # This adds every stop id to the generation config. A model that cannot chat keeps its files as they are.
+    with contextlib.suppress(UsageError):
+        Chat.load(source).save(folder)
 
 
 def _write_json(path: epath.Path, value: dict[str, Any]) -> None:
@@ -126,12 +131,15 @@ def _merged_tensors(model: Model, dtype: np.dtype) -> _Tensors:
             yield name, math.prod(weight.tensor_shape) * dtype.itemsize, get
 
 
-def _adapter_tensors(model: Model) -> _Tensors:
+def _adapter_tensors(model: Model, decoder: str) -> dict[str, Callable[[], np.ndarray]]:
     lora, dtype = flatten_dict(model.variables["lora"]), np.dtype("float32")
-    for path, weight in lora_weights(model.architecture).items():
-        for layer, name in enumerate(weight.tensor_names):
-            get = functools.partial(_gather, model, lora[path], layer, None, dtype)
-            yield name, math.prod(weight.tensor_shape) * dtype.itemsize, get
+    return {
+        f"base_model.model.{decoder}.{name}": functools.partial(
+            _gather, model, lora[path], layer, None, dtype
+        )
+        for path, weight in lora_weights(model.architecture).items()
+        for layer, name in enumerate(weight.tensor_names)
+    }
 
 
 def _gather(model: Model, array: jax.Array, layer: int | None, factors: Any, dtype: np.dtype) -> np.ndarray:
@@ -153,7 +161,9 @@ def _tensor(
     return jax.lax.with_sharding_constraint(array, sharding)
 
 
-def _adapter_config(model: Model, base_name: str) -> dict[str, Any]:
+def _adapter_config(model: Model, base_name: str, decoder: str) -> dict[str, Any]:
+    # A vision tower has projections of the same names, which only a pattern leaves out.
+    targets = list(PROJECTIONS) if decoder == "model" else rf"{decoder}\..*\.({'|'.join(PROJECTIONS)})"
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -161,7 +171,7 @@ def _adapter_config(model: Model, base_name: str) -> dict[str, Any]:
         "r": model.architecture.lora_rank,
         "lora_alpha": model.architecture.lora_alpha,
         "lora_dropout": 0.0,
-        "target_modules": list(PROJECTIONS),
+        "target_modules": targets,
         "bias": "none",
         "inference_mode": True,
     }

@@ -14,6 +14,9 @@ from agent_rl.model.tensors import Tensor, find_tensors
 from agent_rl.model.variables import abstract_variables
 from agent_rl.model.weights import Variables, Weight, base_weights
 
+# A Gemma 3 that sees images has these beside the decoder, whose names then have `language_model.` in them.
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
 
 def load_params(folder: epath.PathLike, arch: Architecture, mesh: Mesh, dtype: DTypeLike) -> Variables:
     """The `params` collection in `dtype` and the training layout. A host holds only its own shards."""
@@ -25,7 +28,15 @@ def load_params(folder: epath.PathLike, arch: Architecture, mesh: Mesh, dtype: D
 
 def checked_tensors(folder: epath.Path, arch: Architecture) -> dict[str, Tensor]:
     """The checkpoint's tensors, which must be exactly those that `arch` has a place for."""
-    tensors = find_tensors(folder)
+    tensors = {
+        name.replace("language_model.", ""): tensor
+        for name, tensor in find_tensors(folder).items()
+        if not (arch.gemma and name.removeprefix("model.").startswith(_VISION))
+    }
+    if (
+        arch.tied and "lm_head.weight" in tensors
+    ):  # safetensors' save_model keeps a tied pair under this name.
+        tensors.setdefault("model.embed_tokens.weight", tensors["lm_head.weight"])
     shapes = {
         name: weight.tensor_shape for weight in base_weights(arch).values() for name in weight.tensor_names
     }

@@ -31,10 +31,14 @@ class Rope:
         if settings.get("partial_rotary_factor", 1) != 1:
             raise UsageError("partial_rotary_factor is not supported. Use a model that rotates whole heads.")
         base = float(settings["rope_theta"])
+        if not base > 1:
+            raise UsageError(f"rope_theta is {base}. Set it to a number above 1.")
         if kind == "default":
             return cls(base)
         trained = settings.get("original_max_position_embeddings", context)
         factor = float(settings["factor"] or context / trained)
+        if not factor > 0:
+            raise UsageError(f"The rope scaling's factor is {factor}. Set it to a positive number.")
         if kind == "linear":
             return cls(base, factor)
 

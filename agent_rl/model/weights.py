@@ -83,11 +83,11 @@ def base_weights(arch: Architecture) -> dict[Path, Weight]:
 
 
 def lora_weights(arch: Architecture) -> dict[Path, Weight]:
-    """The `lora` collection, under the names that PEFT gives it."""
+    """The `lora` collection, under the names that PEFT gives it within the decoder."""
     return {
         ("layers", name, factor): Weight(
             _shape(arch, ("layers", name, factor)),
-            f"base_model.model.model.layers.{{layer}}.{block}.{name}.lora_{factor.upper()}.weight",
+            f"layers.{{layer}}.{block}.{name}.lora_{factor.upper()}.weight",
         )
         for name, (block, _, _) in PROJECTIONS.items()
         for factor in "ab"
