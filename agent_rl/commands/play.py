@@ -6,6 +6,7 @@ in ``` fences is one reply too. The last line printed is the outcome, as JSON.
 """
 
 import contextlib
+import io
 import json
 import re
 import sys
@@ -36,7 +37,7 @@ def define(flags: absl_flags.FlagValues) -> None:
 
 
 def _show(text: str) -> None:
-    """Prints an environment's text with its control characters spelled out, so it cannot drive the terminal."""
+    """Prints text with its control characters spelled out, so that it cannot drive the terminal."""
     print(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n")), flush=True)
 
 
@@ -47,6 +48,8 @@ def _replies() -> Iterator[str]:
         if sys.stdin.isatty():
             print("... " if lines else "> ", end="", flush=True)
         if not (line := sys.stdin.readline()):
+            if sys.stdin.isatty():
+                print()
             break
         line = line.rstrip("\r\n").removeprefix("\ufeff")
         fenced ^= line.count("```") % 2 == 1
@@ -99,6 +102,9 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         kwargs = None
     if not isinstance(kwargs, dict):
         raise UsageError("""--kwargs must be a JSON object, as in --kwargs='{"level": "hard"}'.""")
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):  # The terminal may lack a task's characters.
+            stream.reconfigure(errors="backslashreplace")
     make_env = registry.factory(flags.env, kwargs)
     tasks = load_tasks(flags.tasks, flags.split, make_env)
     if not 0 <= flags.task < len(tasks):

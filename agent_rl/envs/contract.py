@@ -2,20 +2,24 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agent_rl.envs import registry
 from agent_rl.envs.faults import ContractError, EnvError, EnvTimeout
-from agent_rl.envs.protocol import Env, Start
+from agent_rl.envs.protocol import Env, Start, Step
 from agent_rl.envs.runners import Runner, Session, make_runner
 from agent_rl.envs.tasks import as_tasks, load_tasks
 from agent_rl.episode import Action, Task, ToolCall
 from agent_rl.errors import UsageError
 
-_TRIES = 3
-_EXPERT_TURNS = 10
+_TASKS = 5
+_HANGS = 3
+_EXPERT_TURNS = 20
+_EXPERT, _REPLAY = "the expert's actions", "a replay"
 _SAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+_log = logging.getLogger(__name__)
 
 
 def _sample_call(function: Mapping[str, Any]) -> ToolCall:
@@ -30,32 +34,41 @@ def _sample_call(function: Mapping[str, Any]) -> ToolCall:
 def _probes(start: Start) -> dict[str, Action]:
     """What an untrained model does all the time. Those likely to end an episode come last."""
     probes = {}
-    if start.tools:
-        call = _sample_call(start.tools[0]["function"])
-        malformed = ToolCall(call.name, error="the call is not closed", raw=f"{call.name}(")
+    if calls := [_sample_call(tool["function"]) for tool in start.tools]:
+        malformed = ToolCall(calls[0].name, error="the call is not closed", raw=f"{calls[0].name}(")
         probes["a malformed call"] = Action(calls=(malformed,))
         probes["a call to an unknown tool"] = Action(calls=(ToolCall("no_such_tool"),))
-        probes[f"two calls of {call}"] = Action(calls=(call, call))
-    return probes | {"a reply without a call": Action("Hello.")}
+        probes |= {str(call): Action(calls=(call,)) for call in calls}
+        probes["two calls in one reply"] = Action(calls=(calls[0], calls[0]))
+    return probes | {"the reply '1'": Action("1"), "the reply 'Hello.'": Action("Hello.")}
 
 
 class _Trial:
-    """The check of one task. `mistakes` break the contract; `faults` are exceptions, hangs and crashes."""
+    """The check of one task. `mistakes` break the contract; `faults` are exceptions, hangs and crashes.
 
-    def __init__(self, runner: Runner, task: Task) -> None:
-        self._runner, self._task = runner, task
+    It skips the parts named in `passed`, and adds those that pass now.
+    """
+
+    def __init__(self, runner: Runner, task: Task, passed: set[str]) -> None:
+        self._runner, self._task, self._passed = runner, task, passed
         self._first: Start | None = None
+        self._played: list[tuple[Action, Step]] = []
         self.mistakes: dict[str, str] = {}
         self.faults: dict[str, str] = {}
         self.hung = False
-        self._episode(self._expert)
-        self._left = _probes(self._first) if self._first else {}
-        while self._left and not self.hung and self._episode(self._probe):
+        if not self._episode(self._expert) or self._first is None:
+            return
+        self._left = {name: action for name, action in _probes(self._first).items() if name not in passed}
+        while self._left and self._episode(self._probe):
             pass
+        if _REPLAY not in passed:
+            self._episode(self._replay)
 
     def _episode(self, play: Callable[[Session], None]) -> bool:
         """Resets a new environment and plays on it. Returns whether the reset worked."""
-        start, self._context = None, ""
+        if self.hung:
+            return False
+        start, self._part = None, "its start"
         with contextlib.closing(self._runner.open()) as session:
             try:
                 start = session.call("reset", self._task).result()
@@ -63,47 +76,51 @@ class _Trial:
                 if start != self._first:
                     self.mistakes["repeat"] = (
                         f"Task {self._task.id!r}: reset is not repeatable: two new environments opened "
-                        "differently. Draw random values from random.Random(task.id)."
+                        "differently. Put a seed in the task's data, and draw from random.Random(seed)."
                     )
                 play(session)
             except EnvError as error:
                 self.hung |= isinstance(error, EnvTimeout)
                 found = self.mistakes if isinstance(error, ContractError) else self.faults
-                found.setdefault(str(error), f"Task {self._task.id!r}{self._context}: {error}")
+                found.setdefault(str(error), f"Task {self._task.id!r}, on {self._part}: {error}")
         return start is not None
 
-    def _probe(self, session: Session) -> None:
-        while self._left:
-            name = next(iter(self._left))
-            self._context = f", on {name}"
-            if session.call("step", self._left.pop(name)).result().done:
-                return
-
     def _expert(self, session: Session) -> None:
-        if "expert" not in session.call("__dir__").result():
+        if _EXPERT in self._passed or "expert" not in session.call("__dir__").result():
             return
-        self._context = ", following the expert"
+        self._part = _EXPERT
         for _ in range(_EXPERT_TURNS):
             action = session.call("expert").result()
             if not isinstance(action, Action):
                 raise ContractError(f"expert must return an agent_rl.Action, not {type(action).__name__}")
-            if session.call("step", action).result().done:
-                return
+            self._played.append((action, session.call("step", action).result()))
+            if self._played[-1][1].done:
+                break
+        self._passed.add(_EXPERT)
 
+    def _probe(self, session: Session) -> None:
+        played = [] if self._played else self._played  # Only one episode is kept for the replay.
+        while self._left and not (played and played[-1][1].done):
+            self._part = next(iter(self._left))
+            action = self._left.pop(self._part)
+            played.append((action, session.call("step", action).result()))
+            self._passed.add(self._part)
 
-def _own_tasks(runner: Runner) -> Any:
-    with contextlib.closing(runner.open()) as session:
-        try:
-            return session.call("tasks", "train").result()
-        except ContractError:
-            raise UsageError("The environment has no tasks(split) method. Add one, or pass tasks.") from None
-        except EnvError as error:
-            raise UsageError(f"The environment gave no tasks: {error}") from error
+    def _replay(self, session: Session) -> None:
+        self._part = _REPLAY
+        differs = any(session.call("step", action).result() != step for action, step in self._played)
+        if differs and not self.mistakes:
+            _log.warning(
+                "Task %r: the environment answered the same actions differently in two episodes. Unless that "
+                "is meant, seed it from the task: a group's episodes should face one problem.",
+                self._task.id,
+            )
+        self._passed.add(_REPLAY)
 
 
 def check(
     env: str | Callable[..., Env],
-    tasks: str | Sequence[Task] | None = None,
+    tasks: str | os.PathLike[str] | Sequence[Task | Mapping[str, Any]] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
     isolation: str = "thread",
@@ -111,8 +128,8 @@ def check(
 ) -> None:
     """Raises a `UsageError` that names each contract mistake found in a few short episodes.
 
-    Training survives an occasional exception, hang or crash, so one only earns a warning if another
-    task then passes.
+    Training survives an occasional exception, hang or crash, so one only earns a warning if the same
+    action then passes on another task.
 
     Args:
         env: A built-in name, `package.module:Name`, or a class.
@@ -122,25 +139,23 @@ def check(
         timeout: Seconds for each call.
     """
     make_env = registry.factory(env, kwargs)
+    if tasks is None or isinstance(tasks, str | os.PathLike):
+        tasks = load_tasks(None if tasks is None else os.fspath(tasks), "train", make_env)
+    count = min(_TASKS, len(tasks))
+    spread = [tasks[index * len(tasks) // count] for index in range(count)]  # Neighbours often fail alike.
     mistakes: dict[str, str] = {}
     faults: dict[str, str] = {}
+    passed: set[str] = set()
+    hangs = 0
     with make_runner(make_env, isolation, timeout) as runner:
-        if isinstance(tasks, str):
-            tasks = load_tasks(tasks, "train", make_env)
-        elif tasks is None:
-            tasks = as_tasks("The environment's tasks('train')", lambda: _own_tasks(runner))
-        else:
-            given = tasks[:_TRIES]
-            tasks = as_tasks("The list of tasks", lambda: given)
-        hangs = 0
-        for task in tasks[:_TRIES]:
-            trial = _Trial(runner, task)
+        for task in as_tasks("The list of tasks", lambda: spread):
+            trial = _Trial(runner, task, passed)
             if not trial.mistakes and not trial.faults:
                 for fault in faults.values():
-                    logging.getLogger(__name__).warning("The environment fails at times. %s", fault)
+                    _log.warning("The environment fails at times. %s", fault)
                 return
             mistakes, faults, hangs = trial.mistakes, trial.faults | faults, hangs + trial.hung
-            if mistakes or hangs == 2:
+            if mistakes or hangs == _HANGS:
                 break
     lines = [*mistakes.values(), *faults.values()]
     raise UsageError("\n- ".join(["The environment failed its check:", *lines]))

@@ -1,4 +1,4 @@
-"""The ways in which an environment fails."""
+"""The ways in which an environment fails, and how they are told."""
 
 import os
 import sysconfig
@@ -21,9 +21,15 @@ class ContractError(EnvError):
     """An environment lacks a method, or returned something that the protocol does not allow."""
 
 
+def storable(text: str) -> str:
+    """`text` with `?` for each half of a surrogate pair, which no tokenizer or file accepts."""
+    return text.encode(errors="replace").decode()
+
+
 def describe(error: BaseException) -> str:
     """The exception's type and text, and the deepest line of the user's own code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)[1:]  # The first is the frame that caught it.
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
     place = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error)[:_MAX_MESSAGE_CHARS]}{place}"
+    notes = "".join(f". {note}" for note in getattr(error, "__notes__", ()))
+    return storable(f"{type(error).__name__}: {str(error)[:_MAX_MESSAGE_CHARS]}{place}{notes}")

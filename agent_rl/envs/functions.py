@@ -31,6 +31,9 @@ def _answer(call: ToolCall, signatures: Mapping[str, "Signature"], state: Any) -
         result = signature.function(**arguments, **({"state": state} if signature.takes_state else {}))
     except ToolError as error:
         return f"Error: {error}"
+    except Exception as error:
+        error.add_note("If the agent is at fault, raise agent_rl.envs.ToolError instead.")
+        raise
     if result is None:
         return "OK."
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from agent_rl.envs.faults import ContractError
+from agent_rl.envs.faults import ContractError, storable
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.episode import Action
 
@@ -60,7 +60,7 @@ def checked_start(start: Any) -> Start:
     if problems:
         raise ContractError("; ".join(problems))
     try:
-        messages, tools = json.loads(json.dumps([start.messages, start.tools]))
+        messages, tools = json.loads(storable(json.dumps([start.messages, start.tools], ensure_ascii=False)))
     except (TypeError, ValueError) as error:
         raise ContractError(f"messages and tools must hold only JSON values: {error}") from None
     return Start(messages, tools, start.state_key)
@@ -97,7 +97,7 @@ def checked_step(step: Any, action: Action) -> Step:
     if problems:
         raise ContractError("; ".join(problems))
     return Step(
-        observation if isinstance(observation, str) else list(observation) or "",
+        storable(observation) if isinstance(observation, str) else list(map(storable, observation)) or "",
         bool(step.done),
         None if step.reward is None else float(step.reward),
         step.state_key,

@@ -52,7 +52,8 @@ def _text(path: epath.Path) -> str:
             raise UsageError(f"{path}, line {line}: the text is not UTF-8. Save it as UTF-8.") from None
         _log.warning("%s, line %d: the text is not UTF-8, so it is read as Windows-1252.", path, line)
     if "\0" in text:
-        raise UsageError(f"{path} is not a text file. Save it as UTF-8 JSON Lines, JSON or CSV.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(f"{path}, line {line}: a NUL byte is not text. Save it as UTF-8 JSON Lines or CSV.")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
@@ -87,6 +88,11 @@ def _json_rows(text: str, path: epath.Path) -> list[Row]:
     return rows
 
 
+def _trim(cell: str) -> str:
+    """A cell of several lines, such as code or a board, keeps its indentation."""
+    return cell if "\n" in cell.strip() else cell.strip().removeprefix("\ufeff")
+
+
 def _lines(text: str, delimiter: str, path: epath.Path) -> Iterator[_Line]:
     """The lines that are not blank, with their cells trimmed."""
     # The strict reader refuses an unclosed quote, but also the harmless space in `"a" , b`.
@@ -97,7 +103,7 @@ def _lines(text: str, delimiter: str, path: epath.Path) -> Iterator[_Line]:
             return
         if cells and cells[-1].endswith("\0"):
             raise UsageError(f"{path}, line {number}: a quotation mark is never closed.")
-        if any(cells := [cell.strip().removeprefix("\ufeff") for cell in cells]):
+        if any(cells := list(map(_trim, cells))):
             yield number, cells
         number = reader.line_num + 1
 
@@ -170,7 +176,7 @@ def _table_rows(text: str, path: epath.Path) -> list[Row]:
             )
         if len(cells) < _extent(names):
             raise UsageError(
-                f"{place}: {len(cells)} of {_extent(names)} cells. Fill the row up, or remove it if it is no task."
+                f"{place}: {len(cells)} of {_extent(names)} cells. Fill the row up, or remove it."
             )
         # A column without a name is the row number that pandas writes.
         rows.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))

@@ -62,11 +62,15 @@ def _task(place: str, row: Any) -> Task:
     )
 
 
+def _check_count(count: int, origin: str) -> None:
+    if count > MAX_TASKS:
+        raise UsageError(f"{origin} has more than {MAX_TASKS:,} tasks. Use a part of it.")
+
+
 def _collect(rows: Iterable[Row], origin: str) -> list[Task]:
     tasks: dict[str, Task] = {}
     for count, (place, row) in enumerate(rows):
-        if count == MAX_TASKS:
-            raise UsageError(f"{origin} has more than {MAX_TASKS:,} tasks. Use a part of it.")
+        _check_count(count + 1, origin)
         task = _task(place, row)
         if not task.id:
             task = dataclasses.replace(task, id=_digest([task.data, task.family, task.privileged])[:12])
@@ -113,7 +117,16 @@ def _tfds_rows(spec: str, split: str) -> Iterable[Any]:
     version, _, rest = part.partition(":")
     if version[:1].isdigit():
         name, part = f"{name}:{version}", rest
-    source = tfds.data_source(name, split=part or split)
+    # The prepared copies in Google's bucket are TFRecords, which cannot be read without TensorFlow.
+    prepare = {"download_config": tfds.download.DownloadConfig(try_download_gcs=False)}
+    try:
+        source = tfds.data_source(name, split=part or split, download_and_prepare_kwargs=prepare)
+    except tfds.core.DatasetNotFoundError:  # Its message lists over a thousand names.
+        raise UsageError(
+            f"tensorflow-datasets has no dataset {name!r} in its catalogue or in its data folder. Check the "
+            "name, or set TFDS_DATA_DIR to where it was prepared with file_format='array_record'."
+        ) from None
+    _check_count(len(source), f"tfds:{spec}")
     return (source[index] for index in range(len(source)))
 
 
@@ -138,22 +151,36 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> l
             f"There is no file {source}. Name a file, split:NAME, tfds:NAME:SPLIT or module:function."
         )
     if path.suffix.lower() in task_files.SUFFIXES and not path.is_dir():
-        return _collect(task_files.read_rows(path), source)
+        rows = task_files.read_rows(path)
+        _check_count(len(rows), source)
+        return _collect(rows, source)
     missing = f"Cannot read tasks from {source}. Use a file that ends in {', '.join(task_files.SUFFIXES)}."
     return _from_env(make_env, "read_tasks", str(path), missing)
+
+
+def _fingerprint(task: Task) -> str:
+    """Blind to what a file's format changes: a table has only text, under lower-case names."""
+    cells = [
+        (
+            str(name).lower(),
+            cell if isinstance(cell, str) else json.dumps(cell, sort_keys=True, default=_plain),
+        )
+        for name, cell in task.data.items()
+    ]
+    return _digest(sorted(cells) or task.id)
 
 
 def check_disjoint(splits: Mapping[str, Sequence[Task]]) -> None:
     """Refuses a task that is in two splits: the same data, or the same id where there is no data."""
     seen: dict[str, tuple[str, Task]] = {}
     for split, tasks in splits.items():
-        keys = [_digest(task.data or task.id) for task in tasks]
+        keys = [_fingerprint(task) for task in tasks]
         shared = [(task, *seen[key]) for key, task in zip(keys, tasks, strict=True) if key in seen]
         if shared:
             task, other, twin = shared[0]
             raise UsageError(
                 f"{len(shared)} of the {len(tasks)} {split} tasks overlap another split: {split} task "
                 f"{task.id!r} is {other} task {twin.id!r}. Scores on them would not be held out. "
-                "Keep each task in one split."
+                "Keep each task in one split. If the two differ, put what tells them apart in their data."
             )
         seen |= {key: (split, task) for key, task in zip(keys, tasks, strict=True)}

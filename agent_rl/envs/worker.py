@@ -62,6 +62,7 @@ class Worker:
         self._pickled_make_env = pickled_make_env
         self._lock = threading.Lock()
         self._killed = False
+        self._family: set[psutil.Process] = set()
         self._guard = subprocess.Popen(
             _GUARD,
             stdin=subprocess.PIPE,
@@ -108,8 +109,15 @@ class Worker:
             raise error
         return result
 
+    def _note_family(self) -> None:
+        """Once the process is gone, nothing leads to the children that left its group."""
+        if self._process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                self._family = self._family.union(psutil.Process(self._process.pid).children(recursive=True))
+
     def hang_up(self) -> None:
         """Asks the process to exit normally, which runs its atexit hooks."""
+        self._note_family()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -126,13 +134,10 @@ class Worker:
             if self._killed:
                 return
             self._killed = True
-            family = []
-            if self._process.poll() is None:
-                with contextlib.suppress(psutil.Error):
-                    family = psutil.Process(self._process.pid).children(recursive=True)
+            self._note_family()
             with contextlib.suppress(OSError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
-            for process in family:
+            for process in self._family:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             self._process.kill()
