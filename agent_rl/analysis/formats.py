@@ -102,7 +102,8 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
     """A list of objects. Data sets often store one as JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = json.loads(value)
-    value = value or []
+    if not value:
+        return []
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise ValueError(f'"{name}" must be a list of objects')
     return value
@@ -120,7 +121,7 @@ def _tool(tool: dict[str, Any]) -> Tool:
 
 def _role(entry: Mapping[str, Any]) -> str:
     name = entry.get("role") or entry.get("from")
-    role = _ROLES.get(str(name).strip().lower())
+    role = _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
     if role is None:
         raise ValueError(f"a message has the role {name!r:.40}; expected system, user, assistant or tool")
     return role
@@ -142,10 +143,15 @@ def _text(content: Any) -> str:
 
 def _take(content: Any, *types: str) -> tuple[list[dict[str, Any]], Any]:
     """The content blocks of these types, and the rest of the content."""
-    if not isinstance(content, list) or not all(isinstance(block, dict) for block in content):
+    if not isinstance(content, list):
         return [], content
-    taken = [block for block in content if block.get("type") in types]
-    return taken, [block for block in content if block.get("type") not in types]
+    taken, rest = [], []
+    for block in content:
+        if isinstance(block, dict) and block.get("type") in types:
+            taken.append(block)
+        else:
+            rest.append(block)
+    return taken, rest
 
 
 def _call(spec: Any) -> ToolCall:
@@ -153,7 +159,7 @@ def _call(spec: Any) -> ToolCall:
     function = spec["function"] if isinstance(spec, dict) and isinstance(spec.get("function"), dict) else spec
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         return ToolCall("", error="the call has no name", raw=_text(spec))
-    given = next((function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {})
+    given = function.get("arguments") or function.get("input") or function.get("parameters") or {}
     arguments = _parse(given)
     if isinstance(arguments, dict):
         return ToolCall(function["name"], arguments)
@@ -180,10 +186,11 @@ def _action(entry: Mapping[str, Any], content: Any) -> tuple[Action, list[Any]]:
         parsed = _parse(text)
         specs, text = parsed if isinstance(parsed, list) else [parsed], ""
     elif not specs and "<tool_call>" in text:
-        specs = [_parse(call.strip()) for call in _TAGGED_CALL.findall(text)]
-        text = _TAGGED_CALL.sub("", text).strip()
-    reasoning = "\n".join(_text(block["thinking"]) for block in thoughts if "thinking" in block)
-    action = Action(text, tuple(map(_call, specs)), reasoning or _text(entry.get("reasoning_content")))
+        parts = _TAGGED_CALL.split(text)
+        specs, text = [_parse(call.strip()) for call in parts[1::2]], "".join(parts[::2]).strip()
+    thinking = [_text(block["thinking"]) for block in thoughts if "thinking" in block]
+    reasoning = "\n".join(thinking) or _text(entry.get("reasoning_content"))
+    action = Action(text, tuple(map(_call, specs)), reasoning)
     return action, [spec.get("id") if isinstance(spec, dict) else None for spec in specs]
 
 
@@ -205,11 +212,11 @@ class _Conversation:
         if not self.unanswered:  # It answers an action in plain text.
             self.messages.append({"role": "user", "content": text})
             return
-        index = next((i for i, (known, _) in enumerate(self.unanswered) if known == logged_id), 0)
-        _, call = self.unanswered.pop(index)
+        logged_ids = [known for known, _ in self.unanswered]
+        _, call = self.unanswered.pop(logged_ids.index(logged_id) if logged_id in logged_ids else 0)
         self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
-        if not self.unanswered:  # Templates pair results with calls by their order.
-            answers = self.messages[self.results_start :]
+        if not self.unanswered and len(answers := self.messages[self.results_start :]) > 1:
+            # Templates pair results with calls by their order.
             self.messages[self.results_start :] = sorted(answers, key=lambda m: m.get("tool_call_id", "~"))
 
 
@@ -221,8 +228,9 @@ def _split(text: str, calls: int) -> list[str]:
 
 def _messages(entries: Sequence[Mapping[str, Any]]) -> list[Message]:
     conversation = _Conversation()
-    for entry, following in zip(entries, [*entries[1:], None], strict=True):
-        role, content = _role(entry), entry.get("content", entry.get("value"))
+    roles = [_role(entry) for entry in entries]
+    for entry, role, next_role in zip(entries, roles, [*roles[1:], None], strict=True):
+        content = entry["content"] if "content" in entry else entry.get("value")
         if role == "assistant":
             conversation.add_reply(*_action(entry, content))
             continue
@@ -231,13 +239,15 @@ def _messages(entries: Sequence[Mapping[str, Any]]) -> list[Message]:
         results, content = _take(content, "tool_result")
         for result in results:
             conversation.add_result(result.get("tool_use_id"), _text(result.get("content")))
+        if results and not content:
+            continue
         text = _text(content)
         if conversation.unanswered and text.lstrip().startswith("<tool_response>"):
             for tagged in _TAGGED_RESULT.findall(text):
                 conversation.add_result(None, tagged.strip())
         elif role == "tool" and not results:
-            is_last = following is None or _role(following) != "tool"
-            for part in _split(text, len(conversation.unanswered) if is_last and "from" in entry else 1):
+            may_be_joined = "from" in entry and next_role != "tool"
+            for part in _split(text, len(conversation.unanswered)) if may_be_joined else [text]:
                 conversation.add_result(entry.get("tool_call_id"), part)
         elif text or not results:
             conversation.messages.append({"role": "system" if role == "system" else "user", "content": text})

@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent_rl.episode import Action, Episode, Message, ToolCall
 
@@ -59,8 +58,7 @@ class Loops:
         return bool(self.text_loops)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Move:
+class _Move(NamedTuple):
     """One call, or one reply without calls. It and its answers are `messages[start:stop]`."""
 
     action: ToolCall | str
@@ -86,9 +84,11 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
             moves.append(_Move(action.text.strip(), (action.text.split(), answers), start, stop))
         for index, call in enumerate(action.calls):
             answer = answers[index] if len(answers) == len(action.calls) else answers
-            key = (call.name, _canonical_arguments(call), answer if same_observation else None)
+            arguments = "".join(call.raw.split()) if call.error else call.arguments
+            key = (call.name, arguments, answer if same_observation else None)
             moves.append(_Move(call, key, start, stop))
-        if any(map(find_text_loop, (action.text, action.reasoning, *(call.raw for call in action.calls)))):
+        texts = [action.text, action.reasoning, *[call.raw for call in action.calls]]
+        if any(map(find_text_loop, filter(None, texts))):
             text_loops.append(start)
     keys = [move.key for move in moves]
     longest_run = max((len(list(run)) for _, run in itertools.groupby(keys)), default=0)
@@ -123,10 +123,6 @@ def count_loops(episodes: Iterable[Episode], *, same_observation: bool = False) 
         "longest_run": longest_run,
         "worst": worst,
     }
-
-
-def _canonical_arguments(call: ToolCall) -> str:
-    return "".join(call.raw.split()) if call.error else json.dumps(call.arguments, sort_keys=True)
 
 
 def _spans(moves: Sequence[_Move], period: int) -> Iterator[Span]:
