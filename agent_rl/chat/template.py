@@ -44,6 +44,7 @@ class Template:
         tags = (pair for pair in _THOUGHT_TAGS.items() if pair[1] in sources["default"])
         self._think, self._end_think = next(tags, ("", ""))
         self._opens_thought = bool(self._think) and self._prompt.rstrip().endswith(self._think)
+        self._check_thinking(variables.get("enable_thinking"))
         self.end = self._find_end()
         """The control token that ends an assistant's turn."""
         self._has_system = _PROBE in self._try([_SYSTEM, _USER])
@@ -128,6 +129,13 @@ class Template:
         if self._opens_thought and not self.holds_thought(text):
             return f"{shaped.get('reasoning_content', '')}\n{self._end_think}\n\n{text}"
         return text
+
+    def _check_thinking(self, thinking: bool | None) -> None:
+        if thinking not in (None, self._opens_thought) and "enable_thinking" not in self._sources["default"]:
+            raise UsageError(
+                f"Thinking cannot be turned {'on' if thinking else 'off'}: the chat template has no "
+                "enable_thinking switch. Leave `thinking` unset, or use a model that has one, such as Qwen3."
+            )
 
     def _find_end(self) -> str:
         after = self._try([_USER, {"role": "assistant", "content": _PROBE}], prompt=False)

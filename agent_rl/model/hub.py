@@ -81,7 +81,8 @@ def _download(name: str, weights: bool) -> epath.Path:
                 return folder
         if isinstance(error, hub.errors.GatedRepoError):
             raise UsageError(
-                f"{name} is gated. Accept its licence at https://huggingface.co/{name} and run `hf auth login`."
+                f"{name} is gated. Accept its licence at https://huggingface.co/{name} "
+                "and run `hf auth login`."
             ) from None
         if isinstance(error, hub.errors.RepositoryNotFoundError):
             raise _not_found(name) from None

@@ -18,7 +18,7 @@ DTYPES = ("float32", "bfloat16")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """Variables on a mesh, the type that products are computed in, and the folder of the config and tokenizer."""
+    """Variables on a mesh, the type of the products, and the folder of the config and tokenizer."""
 
     architecture: Architecture
     variables: Variables = dataclasses.field(repr=False)

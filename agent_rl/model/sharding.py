@@ -57,13 +57,14 @@ def check_mesh(arch: Architecture, mesh: Mesh) -> None:
         for name, size in sizes.items():
             if size % mesh.shape[axis]:
                 raise UsageError(
-                    f"The mesh has {axis}={mesh.shape[axis]}, which does not divide the model's {name} ({size}). "
-                    f"Set {axis} to a divisor of {math.gcd(*sizes.values())} and give the other devices to data."
+                    f"The mesh has {axis}={mesh.shape[axis]}, which does not divide the model's {name} "
+                    f"({size}). Set {axis} to a divisor of {math.gcd(*sizes.values())} and give the other "
+                    "devices to data."
                 )
 
 
 def shardings(variables: Any, mesh: Mesh, layout: str) -> Any:
-    """A sharding for each leaf of any tree whose paths end in weights' paths, such as an optimiser's state."""
+    """A sharding for each leaf of any tree whose paths end in weights' paths, like an optimiser's state."""
     if layout not in _LAYOUTS:
         raise unknown("layout", layout, _LAYOUTS)
 

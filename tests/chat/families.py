@@ -60,7 +60,7 @@ MISTRAL_TOOLS = [
 
 # Keyed by the template's name in the trl package.
 FAMILIES = {
-    "qwen2": QWEN,
+    "qwen2": {**QWEN, "added": []},
     "qwen2_5": QWEN,
     "qwen3": QWEN,
     "qwen3_instruct_2507": QWEN,

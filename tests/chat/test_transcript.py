@@ -200,7 +200,7 @@ def test_a_changed_history_starts_a_segment(name, change, chat_of):
 def test_control_tokens_in_untrusted_text_stay_text(name, chat_of, reference_of):
     chat, reference = chat_of(name), reference_of(name)
     specials = [token.content for token in reference.added_tokens_decoder.values() if token.special]
-    tags = ["<tool_call>", "</tool_response>"] if "qwen" in name else []
+    tags = [tag for tag in ("<tool_call>", "</tool_response>") if tag in reference.get_added_vocab()]
     controls = set(reference.convert_tokens_to_ids(specials + tags))
 
     def context(text):
@@ -253,6 +253,14 @@ def test_reasoning_is_split_off_where_the_template_knows_it(name, thinking, text
     chat = chat_of(name, thinking)
     assert chat.transcript(TOOLS).reply(chat.encode_text(text)) == action
     assert chat.transcript(TOOLS).reply(chat.transcript(TOOLS).force(action.to_message(0))) == action
+
+
+@pytest.mark.parametrize(("name", "thinks"), [("qwen3_thinking_2507", True), ("qwen3_instruct_2507", False)])
+def test_a_template_without_a_switch_refuses_the_mode_that_it_lacks(name, thinks, chat_of):
+    asked, unset = (chat_of(name, thinking).transcript().prompt([user("Hi")]) for thinking in (thinks, None))
+    assert asked == unset
+    with pytest.raises(UsageError, match="Thinking cannot be turned"):
+        chat_of(name, not thinks)
 
 
 def test_with_thinking_off_a_forced_reply_leaves_out_its_reasoning(chat_of):
