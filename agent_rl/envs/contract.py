@@ -53,6 +53,7 @@ class _Trial:
         self._runner, self._task, self._passed = runner, task, passed
         self._first: Start | None = None
         self._played: list[tuple[Action, Step]] = []
+        self._left: dict[str, Action] = {}
         self.mistakes: dict[str, str] = {}
         self.faults: dict[str, str] = {}
         self.hung = False

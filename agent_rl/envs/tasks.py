@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import hashlib
+import importlib
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -117,11 +119,15 @@ def _tfds_rows(spec: str, split: str) -> Iterable[Any]:
     version, _, rest = part.partition(":")
     if version[:1].isdigit():
         name, part = f"{name}:{version}", rest
+    if re.split("[/:]", name)[0] not in tfds.list_builders(with_community_datasets=False):
+        # Older datasets, such as gsm8k, join the catalogue only when their package is imported.
+        for package in ("question_answering", "structured", "summarization", "text", "translate"):
+            importlib.import_module(f"tensorflow_datasets.{package}")
     # The prepared copies in Google's bucket are TFRecords, which cannot be read without TensorFlow.
     prepare = {"download_config": tfds.download.DownloadConfig(try_download_gcs=False)}
     try:
         source = tfds.data_source(name, split=part or split, download_and_prepare_kwargs=prepare)
-    except tfds.core.DatasetNotFoundError:  # Its message lists over a thousand names.
+    except tfds.core.DatasetNotFoundError:  # Its message lists hundreds of names.
         raise UsageError(
             f"tensorflow-datasets has no dataset {name!r} in its catalogue or in its data folder. Check the "
             "name, or set TFDS_DATA_DIR to where it was prepared with file_format='array_record'."

@@ -217,7 +217,8 @@ READ = """
         return load_tasks(source, "test", object)
 
     head, tail = load("tfds:sums:train[:80%]"), load("tfds:sums:1.0.0:train[80%:]")
-    assert [task.data for task in head + tail] == [{"question": f"½ of {2 * n}?", "answer": n} for n in range(10)]
+    expected = [{"question": f"½ of {2 * n}?", "answer": n} for n in range(10)]
+    assert [task.data for task in head + tail] == expected
     assert len(head) == 8
     assert [task.data["answer"] for task in load("tfds:sums")] == [10, 11]
     check_disjoint({"train": head, "test": tail})
@@ -227,6 +228,14 @@ READ = """
         load("tfds:sums:dev")
     with pytest.raises(UsageError, match="no dataset 'summs'"):
         load("tfds:summs")
+
+    def stop(builder, **_):
+        raise UsageError(f"would download {builder.name}")
+
+    sys.modules["tensorflow_datasets"].core.DatasetBuilder.download_and_prepare = stop
+    for name in ("gsm8k", "ai2_arc"):
+        with pytest.raises(UsageError, match=f"would download {name}"):
+            load(f"tfds:{name}")
     assert "tensorflow" not in sys.modules
 """
 

@@ -178,7 +178,6 @@ class Desk(Env):
         return [*met, self._finished and all(met)]
 
     def _state_key(self) -> str:
-        facts = (self._found, self._seen_locked, self._seen_missing, self._unlocked, self._written.items())
-        return json.dumps(
-            [*map(sorted, facts), int(self._ruined), int(self._finished)], separators=(",", ":")
-        )
+        ids = [sorted(keys) for keys in (self._found, self._seen_locked, self._seen_missing, self._unlocked)]
+        facts = [*ids, sorted(self._written.items()), int(self._ruined), int(self._finished)]
+        return json.dumps(facts, separators=(",", ":"))

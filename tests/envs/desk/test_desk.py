@@ -4,13 +4,16 @@ import random
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 
 from agent_rl import Action, Task, ToolCall, UsageError
+from agent_rl.chat import Chat
 from agent_rl.envs.desk import Desk
 from agent_rl.envs.desk.catalogue import LEVELS, WRITES
 from agent_rl.envs.desk.generator import SIZES
 from agent_rl.envs.tasks import check_disjoint
+from agent_rl.rollout import history
 
 every_level = pytest.mark.parametrize("level", LEVELS)
 RECORDS = {
@@ -159,6 +162,22 @@ def test_the_shifted_split_has_new_wording_and_combinations():
 
 def test_the_levels_grow():
     assert [len(Desk(level).reset(TASK).tools) for level in LEVELS] == [5, 16, 29]
+
+
+@pytest.mark.slow
+def test_easy_episodes_stay_under_200_tokens():
+    found = huggingface_hub.try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    if not isinstance(found, str):
+        pytest.skip("download HuggingFaceTB/SmolLM2-135M-Instruct first")
+    chat, env = Chat.load(os.path.dirname(found)), Desk()
+    for task in tasks("easy", "validation"):
+        start = env.reset(task)
+        messages = list(start.messages)
+        for turn, (action, step) in enumerate(finish(env)):
+            reply = action.to_message(turn)
+            messages += [reply, *history.answers(reply, step.observation, step.done, None)]
+        transcript = chat.transcript(start.tools)
+        assert len(transcript.prompt(messages[:-1])[0] + transcript.force(messages[-1])) < 200
 
 
 def test_another_process_draws_the_same_tasks():
