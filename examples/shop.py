@@ -15,7 +15,7 @@ def price(item: str) -> int:
 
 
 def score(task: Task, state: dict, reply: str) -> bool:
-    return reply.strip() == str(task.data["count"] * PRICES[task.data["item"]])
+    return reply.strip() == str(int(task.data["count"]) * PRICES[task.data["item"]])
 
 
 def tasks(split: str) -> list[Task]:

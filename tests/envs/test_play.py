@@ -59,6 +59,12 @@ def test_calls_are_typed_as_python_or_json(play, call, bill):
     assert json.loads(lines[-1])["success"] is (bill == 60)
 
 
+def test_an_example_takes_its_tasks_from_a_spreadsheet(play, tmp_path):
+    (tmp_path / "t.csv").write_text("Bills\r\nID;Item;Count\r\na1;apple;3\r\n", encoding="utf-8-sig")
+    lines = play("9\n", "--env=examples.shop:Shop", f"--tasks={tmp_path}/t.csv")
+    assert json.loads(lines[-1])["success"]
+
+
 def test_replies_span_lines_and_text_cannot_drive_the_terminal(play, echo):
     lines = play("a\\\nb\n```\nx\n\n```\n", *echo)
     assert lines[:-1] == [r"[user] Zoë \x1b[2J", r"'a\nb'", r"'```\nx\n\n```'"]
