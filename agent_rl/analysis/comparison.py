@@ -127,6 +127,8 @@ def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
     if np.isnan(table).any():
         return None
     mean, interval = crossed_mean(table, bounds(key, table.ravel().tolist()))
+    if key == "turns" and interval:
+        interval = (max(0.0, interval[0]), interval[1])
     if not tasks and len(runs) == 1:
         logged = runs[0].row.get(f"{key}_interval")
         interval = (logged[0], logged[1]) if logged else None
@@ -149,8 +151,10 @@ def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key
         return None
     # A score interval guards against gaps of a whole point, which would hide a steady gain in partial credit.
     is_graded = key in ("completion", "reward") and not np.isin(table, (0, 1)).all()
-    limits = (-1.0, 1.0) if not is_graded and bounds(key, table.ravel().tolist()) else None
-    mean, interval = crossed_mean(table[: len(pairs)] - table[len(pairs) :], limits)
+    limits = (-1.0, 1.0) if bounds(key, table.ravel().tolist()) else None
+    mean, interval = crossed_mean(table[: len(pairs)] - table[len(pairs) :], None if is_graded else limits)
+    if limits and interval:
+        interval = (max(-1.0, interval[0]), min(1.0, interval[1]))
     return Difference(mean, interval, len(pairs), tasks, interval is None or interval[0] <= 0 <= interval[1])
 
 
@@ -169,6 +173,10 @@ def _notes(arms: Mapping[str, Sequence[Run]], results: Sequence[Result]) -> list
     if single := dict.fromkeys(arm for arm, mean in means if mean.seeds == 1):
         notes.append(
             f"With one seed ({', '.join(single)}), intervals allow for other tasks but not other seeds."
+        )
+    if any(mean.seeds == 2 for _, mean in means):
+        notes.append(
+            "Two seeds say little about other seeds, so their intervals are wide. Run three or more."
         )
     for result in results:
         mean, gap = result.means.get("success"), result.differences.get("success")

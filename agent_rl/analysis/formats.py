@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agent_rl.episode import Action, Episode, Message, Task, Tool, ToolCall, Turn
+from agent_rl.episode import Episode, Message, Task, Tool, Turn
 
 MESSAGE_KEYS = ("messages", "conversations", "conversation", "trajectory", "traj")
 _ROLES = {
@@ -20,6 +20,7 @@ _ROLES = {
     "function_call": "assistant", "tool_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "tool_response": "tool",
 }  # fmt: skip
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _TAGGED_RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>|\Z)", re.DOTALL)
 
@@ -138,7 +139,7 @@ def _text(content: Any) -> str:
             else f"[{block['type']}]"
             for block in content
         )
-    return json.dumps(content, ensure_ascii=False)
+    return _to_json(content)
 
 
 def _take(content: Any, *types: str) -> tuple[list[dict[str, Any]], Any]:
@@ -154,16 +155,13 @@ def _take(content: Any, *types: str) -> tuple[list[dict[str, Any]], Any]:
     return taken, rest
 
 
-def _call(spec: Any) -> ToolCall:
-    """A call from an object with a name and arguments, or from its JSON text."""
+def _function(spec: Any) -> dict[str, str]:
+    """A call's name, and its arguments as text. Whatever has no name is a malformed call."""
     function = spec["function"] if isinstance(spec, dict) and isinstance(spec.get("function"), dict) else spec
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        return ToolCall("", error="the call has no name", raw=_text(spec))
-    given = function.get("arguments") or function.get("input") or function.get("parameters") or {}
-    arguments = _parse(given)
-    if isinstance(arguments, dict):
-        return ToolCall(function["name"], arguments)
-    return ToolCall(function["name"], error="the arguments are not a JSON object", raw=_text(given))
+        return {"name": "", "arguments": _text(spec)}
+    arguments = function.get("arguments") or function.get("input") or function.get("parameters") or "{}"
+    return {"name": function["name"], "arguments": _text(arguments)}
 
 
 def _parse(value: Any) -> Any:
@@ -174,8 +172,8 @@ def _parse(value: Any) -> Any:
         return value
 
 
-def _action(entry: Mapping[str, Any], content: Any) -> tuple[Action, list[Any]]:
-    """An assistant's reply, and the id that the log gave each of its calls."""
+def _reply(entry: Mapping[str, Any], content: Any) -> tuple[Message, list[Any]]:
+    """An assistant's message without its calls, and the calls as they were logged."""
     thoughts, content = _take(content, "thinking", "redacted_thinking")
     specs, content = _take(content, "tool_use")
     specs += _objects(entry.get("tool_calls"), "tool_calls")
@@ -188,10 +186,12 @@ def _action(entry: Mapping[str, Any], content: Any) -> tuple[Action, list[Any]]:
     elif not specs and "<tool_call>" in text:
         parts = _TAGGED_CALL.split(text)
         specs, text = [_parse(call.strip()) for call in parts[1::2]], "".join(parts[::2]).strip()
-    thinking = [_text(block["thinking"]) for block in thoughts if "thinking" in block]
-    reasoning = "\n".join(thinking) or _text(entry.get("reasoning_content"))
-    action = Action(text, tuple(map(_call, specs)), reasoning)
-    return action, [spec.get("id") if isinstance(spec, dict) else None for spec in specs]
+    message = {"role": "assistant", "content": text}
+    if thinking := [_text(block["thinking"]) for block in thoughts if block.get("thinking")]:
+        message["reasoning_content"] = "\n".join(thinking)
+    elif entry.get("reasoning_content"):
+        message["reasoning_content"] = _text(entry["reasoning_content"])
+    return message, specs
 
 
 @dataclasses.dataclass
@@ -200,24 +200,32 @@ class _Conversation:
 
     messages: list[Message] = dataclasses.field(default_factory=list)
     turns: int = 0
-    unanswered: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
-    results_start: int = 0
+    unanswered: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
+    """The logged id and the new id of each call that has no result yet."""
 
-    def add_reply(self, action: Action, logged_ids: Sequence[Any]) -> None:
-        self.messages.append(action.to_message(self.turns))
-        self.unanswered = list(zip(logged_ids, self.messages[-1].get("tool_calls", ()), strict=True))
-        self.turns, self.results_start = self.turns + 1, len(self.messages)
+    def add_reply(self, message: Message, specs: Sequence[Any]) -> None:
+        self.unanswered = []
+        for index, spec in enumerate(specs):
+            call = {"id": f"c{self.turns:05d}{index:03d}", "type": "function", "function": _function(spec)}
+            message.setdefault("tool_calls", []).append(call)
+            self.unanswered.append((spec.get("id") if isinstance(spec, dict) else None, str(call["id"])))
+        self.messages.append(message)
+        self.turns += 1
 
     def add_result(self, logged_id: Any, text: str) -> None:
         if not self.unanswered:  # It answers an action in plain text.
             self.messages.append({"role": "user", "content": text})
             return
-        logged_ids = [known for known, _ in self.unanswered]
-        _, call = self.unanswered.pop(logged_ids.index(logged_id) if logged_id in logged_ids else 0)
-        self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
-        if not self.unanswered and len(answers := self.messages[self.results_start :]) > 1:
-            # Templates pair results with calls by their order.
-            self.messages[self.results_start :] = sorted(answers, key=lambda m: m.get("tool_call_id", "~"))
+        index = 0
+        if self.unanswered[0][0] != logged_id:
+            index = next((i for i, (known, _) in enumerate(self.unanswered) if known == logged_id), 0)
+        _, call_id = self.unanswered.pop(index)
+        at = len(self.messages)  # Templates pair results with calls by their order.
+        while self.messages[at - 1]["role"] != "assistant":
+            if self.messages[at - 1].get("tool_call_id", "~") < call_id:
+                break
+            at -= 1
+        self.messages.insert(at, {"role": "tool", "tool_call_id": call_id, "content": text})
 
 
 def _split(text: str, calls: int) -> list[str]:
@@ -232,7 +240,7 @@ def _messages(entries: Sequence[Mapping[str, Any]]) -> list[Message]:
     for entry, role, next_role in zip(entries, roles, [*roles[1:], None], strict=True):
         content = entry["content"] if "content" in entry else entry.get("value")
         if role == "assistant":
-            conversation.add_reply(*_action(entry, content))
+            conversation.add_reply(*_reply(entry, content))
             continue
         if "content" not in entry and "value" not in entry:
             raise ValueError(f'a {role} message has no "content" or "value"')

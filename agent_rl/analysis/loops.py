@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -92,7 +93,8 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
             text_loops.append(start)
     keys = [move.key for move in moves]
     longest_run = max((len(list(run)) for _, run in itertools.groupby(keys)), default=0)
-    spans = [span for period in range(1, MAX_CYCLE + 1) for span in _spans(moves, period)]
+    periods = range(1, min(MAX_CYCLE, len(moves) // MIN_REPEATS) + 1)
+    spans = [span for period in periods for span in _spans(moves, keys, period)]
     return Loops(longest_run, tuple(sorted(spans, key=lambda span: span.start)), tuple(text_loops))
 
 
@@ -125,11 +127,10 @@ def count_loops(episodes: Iterable[Episode], *, same_observation: bool = False) 
     }
 
 
-def _spans(moves: Sequence[_Move], period: int) -> Iterator[Span]:
+def _spans(moves: Sequence[_Move], keys: Sequence[object], period: int) -> Iterator[Span]:
     """Each stretch in which the same `period` moves come round at least `MIN_REPEATS` times."""
     first = 0
-    echoes = (move.key == later.key for move, later in zip(moves, moves[period:], strict=False))
-    for echoed, stretch in itertools.groupby(echoes):
+    for echoed, stretch in itertools.groupby(map(operator.eq, keys, keys[period:])):
         length = len(list(stretch))
         repeats, unit = length // period + 1, moves[first : first + period]
         if echoed and repeats >= MIN_REPEATS:
@@ -152,7 +153,8 @@ def find_text_loop(text: str) -> TextLoop | None:
     shortest_period = size
     while shortest_period * MIN_REPEATS <= len(text):
         stride = (MIN_REPEATS - 1) * shortest_period - size + 1
-        for at in range(0, len(text) - size, stride):
+        last_start = len(text) - MIN_REPEATS * shortest_period
+        for at in range(stride - 1, last_start + stride, stride):
             again = text.find(text[at : at + size], at + 1, at + 2 * size)
             if again > 0:
                 loop = _extend(text, at, again - at)

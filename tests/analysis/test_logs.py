@@ -110,6 +110,7 @@ def read(tmp_path):
 def test_every_format_gives_the_same_episode(read, record):
     [found], faults = read(lines([record]))
     assert (found.messages, found.tools, faults) == (EXPECTED["messages"], EXPECTED["tools"], [])
+    assert found.messages[2] == next(found.exchanges())[0].to_message(0)
     assert [answers for _, answers in found.exchanges()] == [["rain", "sun"], []]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from agent_rl.analysis.runs import Row, number
 
-MAX_POINTS = 120
+MAX_POINTS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +40,8 @@ class Chart:
     curves: dict[str, list[list[float]]]
     x: Axis
     y: Axis
-
-    @property
-    def averaged(self) -> bool:
-        """Whether points may stand for several steps."""
-        return any(len(points) == MAX_POINTS for points in self.curves.values())
+    window: int
+    """How many logged steps each point is the mean of."""
 
 
 def chart(
@@ -55,11 +52,18 @@ def chart(
     curves = {name: points * scale for name, seeds in arms.items() if len(points := _curve(seeds, key))}
     if not curves:
         return None
+    window = math.ceil(max(map(len, curves.values())) / MAX_POINTS)
+    curves = {name: _average(points, window) for name, points in curves.items()}
     points = np.concatenate(list(curves.values()))
     low, high = points[:, 1:].min(), points[:, 1:].max()
     x = Axis.covering(0, points[:, 0].max(), whole=True)
     y = Axis.covering(min(0, low), max(high, 5)) if percent else Axis.covering(low, high)
-    return Chart(title + " (%)" * percent, {name: points.tolist() for name, points in curves.items()}, x, y)
+    title += " (%)" * percent
+    return Chart(title, {name: points.tolist() for name, points in curves.items()}, x, y, window)
+
+
+def _average(points: np.ndarray, window: int) -> np.ndarray:
+    return np.array([points[start : start + window].mean(axis=0) for start in range(0, len(points), window)])
 
 
 def _curve(seeds: Sequence[Sequence[Row]], key: str) -> np.ndarray:
@@ -74,15 +78,12 @@ def _curve(seeds: Sequence[Sequence[Row]], key: str) -> np.ndarray:
                 interval = row.get(f"{key}_interval")
                 if len(seeds) == 1 and isinstance(interval, list):
                     logged[step] = [end for end in interval if number(end) is not None]
-    points = np.array(
+    return np.array(
         [
             [step, sum(values) / len(values), *_ends(values + logged.get(step, []))]
             for step, values in sorted(by_step.items())
         ]
     )
-    if len(points) <= MAX_POINTS:
-        return points
-    return np.array([part.mean(axis=0) for part in np.array_split(points, MAX_POINTS)])
 
 
 def _ends(values: Sequence[float]) -> tuple[float, float]:
