@@ -51,7 +51,9 @@ def main():
         print(f"| {family} | {len(rows)} |", " | ".join(means), "|")
     if folder:
         seconds = [scoring_seconds(task) for task in tasks]
-        print(f"Scoring takes {statistics.median(seconds):.3f} s of CPU (median), {max(seconds):.3f} s at most.")
+        print(
+            f"Scoring takes {statistics.median(seconds):.3f} s of CPU (median), {max(seconds):.3f} s at most."
+        )
 
 
 if __name__ == "__main__":

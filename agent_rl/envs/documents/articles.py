@@ -1,18 +1,29 @@
 """Makes up JATS articles from a seed. Their sentences are grammatical and mean nothing."""
 
+# ruff: noqa: SIM905
+
+import functools
 import random
 
 from lxml import etree
 from lxml.builder import E
 
+from agent_rl.envs.documents import typeset
 from agent_rl.envs.documents.jats import Element
 
 SPLITS = {"test": range(100), "validation": range(100, 200), "train": range(200, 4200)}
 """The article numbers of each split. No two numbers share a title."""
 
-_MEASURES = "growth decay size shape colour density age mass motion structure depth strength spread yield loss flow origin health".split()
-_KINDS = "wild urban coastal young ancient frozen tropical small deep dry marine rare northern native large alpine".split()
-_THINGS = "bees rivers forests cells soils lakes birds rocks crops reefs plants fish glaciers seeds insects trees".split()
+_MEASURES = (
+    "growth decay size shape colour density age mass motion structure depth strength spread yield loss flow "
+    "origin health"
+).split()
+_KINDS = (
+    "wild urban coastal young ancient frozen tropical small deep dry marine rare northern native large alpine"
+).split()
+_THINGS = (
+    "bees rivers forests cells soils lakes birds rocks crops reefs plants fish glaciers seeds insects trees"
+).split()
 _CAUSES = "Heat Rain Light Salt Wind Drought Frost Noise Pressure Shade Fire Dust".split()
 _VERBS = "raises lowers limits changes predicts drives slows affects".split()
 _SETTINGS = ["in winter", "at every site", "over ten years", "near the coast", "in most samples", "at night"]
@@ -26,8 +37,20 @@ _TOWNS = "Northfield Eastmere Southwick Westhaven Lakeside Highmoor Redcliff Sto
 _SUBJECTS = "Ecology Geology Biology Physics Chemistry Statistics".split()
 
 
-def article(number: int, level: str) -> Element:
-    """Article `number`. An easy one has a title, one sentence and sometimes a heading."""
+@functools.lru_cache(maxsize=32)  # The siblings of a group ask for the same article.
+def generate(number: int, level: str = "standard") -> tuple[bytes, bytes]:
+    """The PDF of article `number`, which is its seed, and its JATS."""
+    root = _article(number, level)
+    layout = typeset.LAYOUTS[layout_of(number)]
+    return typeset.typeset(root, layout), etree.tostring(root, encoding="utf-8")
+
+
+def layout_of(number: int) -> int:
+    return number % len(typeset.LAYOUTS)
+
+
+def _article(number: int, level: str) -> Element:
+    """An easy article has a title, one sentence and sometimes a heading."""
     rng = random.Random(f"article {level} {number}")
     # 2,003 shares no factor with the number of titles, so this visits each title once.
     rest, measure = divmod(number * 2003 % (len(_MEASURES) * len(_KINDS) * len(_THINGS)), len(_MEASURES))
@@ -47,10 +70,6 @@ def article(number: int, level: str) -> Element:
         sections[-1].append(_table(rng))
     cited = E("ref-list", *(_reference(rng) for _ in range(rng.randint(3, 10))))
     return E.article(_front(rng, f"{title} {rng.choice(_SETTINGS)}"), E.body(*sections), E.back(cited))
-
-
-def to_bytes(root: Element) -> bytes:
-    return etree.tostring(root, encoding="utf-8")
 
 
 def _title(text: str) -> Element:
@@ -108,5 +127,6 @@ def _reference(rng: random.Random) -> Element:
     names = ", ".join(
         f"{name}, {rng.choice(_GIVEN)[0]}." for name in rng.sample(_SURNAMES, rng.randint(1, 3))
     )
-    source = f"{rng.choice(_TOWNS)} Journal of {rng.choice(_SUBJECTS)}, {rng.randint(1, 90)}, {rng.randint(1, 900)}"
+    journal = f"{rng.choice(_TOWNS)} Journal of {rng.choice(_SUBJECTS)}"
+    source = f"{journal}, {rng.randint(1, 90)}, {rng.randint(1, 900)}"
     return E.ref(E("mixed-citation", f"{names} ({rng.randint(1980, 2024)}). The {_topic(rng)}. {source}."))

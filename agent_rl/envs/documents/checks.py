@@ -1,6 +1,7 @@
 """What the `check` tool says about an article. Nothing here sees the ground truth."""
 
 import dataclasses
+import functools
 import pathlib
 import re
 from collections.abc import Sequence
@@ -19,10 +20,16 @@ _DTD_NAMES = ("JATS-archivearticle*mathml3.dtd", "JATS-archivearticle*.dtd", "JA
 _RULES = {
     "//body//sec[not(title or label)]": "<sec> has no <title>",
     "//p[not(normalize-space() or *)]": "<p> is empty",
-    "//contrib[not(.//name or .//string-name or .//collab or anonymous)]": "<contrib> has no <name> or <string-name>",
-    "//ref[not(.//mixed-citation or .//element-citation or nlm-citation or citation or note)]": "<ref> has no <mixed-citation> or <element-citation>",
+    "//contrib[not(.//name or .//string-name or .//collab or anonymous)]": (
+        "<contrib> has no <name> or <string-name>"
+    ),
+    "//ref[not(.//mixed-citation or .//element-citation or nlm-citation or citation or note)]": (
+        "<ref> has no <mixed-citation> or <element-citation>"
+    ),
     "//*[self::body or self::sec][text()[normalize-space()]]": "text must be inside a <p>",
-    f"//p[string-length(normalize-space()) > {MAX_PARAGRAPH_LETTERS}][not(.//p or .//table)]": "<p> is too long to be one paragraph",
+    f"//p[string-length(normalize-space()) > {MAX_PARAGRAPH_LETTERS}][not(.//p or .//table)]": (
+        "<p> is too long to be one paragraph"
+    ),
 }
 
 
@@ -33,6 +40,7 @@ class Report:
     text: str
 
 
+@functools.cache  # Each episode's constructor asks.
 def find_dtd(path: str) -> pathlib.Path:
     """The DTD to validate with, given its file or the folder of a JATS distribution."""
     given = pathlib.Path(path).expanduser()
@@ -42,7 +50,15 @@ def find_dtd(path: str) -> pathlib.Path:
             f"There is no JATS DTD at {path}. Name a .dtd file, or the unpacked folder from "
             "https://jats.nlm.nih.gov/archiving/."
         )
-    return found[0]
+    try:
+        declared = {element.name for element in etree.DTD(str(found[0])).iterelements()}
+    except etree.DTDParseError as error:
+        raise UsageError(
+            f"Cannot read the DTD {found[0]}: {error}. Unpack the whole distribution."
+        ) from error
+    if not {"article", "p"} <= declared:
+        raise UsageError(f"{found[0]} is not a complete JATS DTD. Unpack the whole distribution.")
+    return found[0].resolve()
 
 
 def check(xml: bytes, pages: Sequence[str], dtd: pathlib.Path | None) -> Report:
@@ -96,10 +112,7 @@ def _coverage(article: jats.Element, pages: Sequence[str]) -> tuple[float, list[
 
 
 def _validate(article: jats.Element, path: pathlib.Path) -> list[str]:
-    try:
-        dtd = etree.DTD(str(path))  # Not shared between episodes, since it keeps the errors of its last use.
-    except etree.DTDParseError as error:
-        raise UsageError(f"Cannot read the DTD {path}: {error}. Unpack the whole distribution.") from error
+    dtd = etree.DTD(str(path))  # Not shared between episodes, since it keeps the errors of its last use.
     dtd.validate(article)
     # libxml2 spells out the whole content model, which can run to thousands of characters.
     messages = ((e.line, re.sub(r"expecting .*, got", "got", e.message)) for e in dtd.error_log)

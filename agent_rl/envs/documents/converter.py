@@ -1,4 +1,4 @@
-"""Converts pages.txt to article.xml by rules about layout and wording."""
+"""Converts pages.txt to article.xml by rules about layout and wording. It runs on its own as a script."""
 
 import collections
 import dataclasses
@@ -9,7 +9,8 @@ ABSTRACT = r"(?i)(a ?b ?s ?t ?r ?a ?c ?t|resumo|resumen|résumé|zusammenfassung
 KEYWORDS = r"(?i)(key ?words?|index terms|palavras.?chaves?|palabras.?claves?|mots.?clés)\b[\s:.—–-]*"
 REFERENCES = r"(?i)[\d. ]*(refer[eêé]nc[ei]a?s|références|bibliogra\w+|(literature|works) cited)( \w+)?:?$"
 BACK = r"(?i)(acknowledg|agradec|(conflicts? of|competing) interest|funding|authors?.{0,3} contrib)"
-CAPTION = r"(?i)(fig(ure|ura)?\.?|tab(le|ela|la)|quadro|cuadro) ?([A-Z]?\d+|[IVX]+)(\s*[.:|–-]\s*|$|\s(?=(?-i:[A-Z])))"
+FLOAT = r"(?i)(fig(ure|ura)?\.?|tab(le|ela|la)|quadro|cuadro) ?([A-Z]?\d+|[IVX]+)"
+CAPTION = FLOAT + r"(\s*[.:|–-]\s*|$|\s(?=(?-i:[A-Z])))"
 PLACE = r"(?i)univer|institu|depart|school|college|hospital|cent(er|re|ro)\b|laborat|facul|academy|\binc\b"
 NOTICE = r"(?i)©|copyright|creative commons|correspond(ence|ing author)|^(received|accepted|published|doi)\b"
 NAME = r"(?:[^\W\d_][\w.'’-]* ){1,5}[^\W\d_][\w.'’-]+"
@@ -186,13 +187,15 @@ def references(blocks: list[Block]) -> str:
             rest = rest[match.end() :]
         entries = [*entries[1:], rest]
     else:
+        # Entries of one line each can look like a paragraph.
+        texts = re.split(r"\n|(?<=\d\.) (?=[^\W\d][\w'’-]+, [A-Z]\.)", "\n".join(texts))
         for text in texts:
             complete = entries and re.search(r"\b(19|20)\d\d|n\.d\.", entries[-1])
             if not entries or (complete and re.match(r"[^\W\d][^.:\d]{1,40}(,|\. \(| [A-Z]{1,3}\b)", text)):
                 entries.append(text)
             else:
                 entries[-1] += f" {text}"
-    return wrap("ref-list", [wrap("ref", [tag("mixed-citation", entry)]) for entry in entries])
+    return wrap("ref-list", [wrap("ref", [tag("mixed-citation", entry)]) for entry in entries if entry])
 
 
 def convert(pages: str) -> str:

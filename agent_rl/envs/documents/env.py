@@ -1,10 +1,9 @@
 """The `documents` environment."""
 
-import functools
 import itertools
 import pathlib
 
-from agent_rl.envs.documents import articles, checks, expert, pdf, scoring, tools, typeset
+from agent_rl.envs.documents import articles, checks, expert, pdf, scoring, tools
 from agent_rl.envs.documents import pairs as pair_tasks
 from agent_rl.envs.documents import sandbox as scripts
 from agent_rl.envs.documents.workspace import Workspace
@@ -25,7 +24,7 @@ class Documents:
         level: `standard`, or `easy` for tiny generated articles and three tools, none of which runs code.
         pairs: A folder of PDF and XML pairs to split into tasks. Without it, articles are generated.
         dtd: A JATS DTD or its folder. `check` then reports validity too.
-        output: Where to save submitted articles: a folder, or a file whose name ends in `.xml`.
+        output: A folder in which to save submitted articles.
         sandbox: `bubblewrap`, or `none` to run the agent's scripts unconfined.
         script_seconds: How long one script may run.
         pass_score: The score from which an episode is a success.
@@ -64,7 +63,7 @@ class Documents:
             raise unknown("split", split, articles.SPLITS)
         if not self._pairs:
             return [
-                Task(f"{self._level}-{n}", {"article": n}, family=f"layout-{n % len(typeset.LAYOUTS)}")
+                Task(f"{self._level}-{n}", {"article": n}, family=f"layout-{articles.layout_of(n)}")
                 for n in articles.SPLITS[split]
             ]
         tasks = [task for task in self._read_folder(self._pairs) if task.data["split"] == split]
@@ -84,17 +83,19 @@ class Documents:
             raise UsageError(f"{path} does not exist. Name a folder of PDF and XML pairs, or one PDF.")
         task = pair_tasks.single(path)
         if not self._output:
-            raise UsageError(f"Say where to save the XML for {path.name}: set output in env.kwargs.")
+            raise UsageError(f"Say where to save the XML for {path.name}: set env.kwargs.output to a folder.")
         self._destination(task)
         return [task]
 
     def _read_folder(self, folder: pathlib.Path) -> list[Task]:
         tasks = pair_tasks.in_folder(folder)
-        if self._confined and any(scripts.exposes(pathlib.Path(task.data["xml"])) for task in tasks):
-            raise UsageError(
-                f"Scripts could read the answers in {folder}, as it lies in a lib folder. Move it."
-            )
+        for task in tasks:
+            self._check_hidden(task)
         return tasks
+
+    def _check_hidden(self, task: Task) -> None:
+        if self._confined and scripts.exposes(pathlib.Path(task.data["xml"])):
+            raise UsageError(f"Scripts could read the answer {task.data['xml']} in a lib folder. Move it.")
 
     def reset(self, task: Task) -> Start:
         self.close()
@@ -102,10 +103,12 @@ class Documents:
         self._history: list[tuple[ToolCall, str]] = []
         self._truth: bytes | None = None
         if "article" in task.data:
-            document, self._truth = _generate(task.data["article"], self._level)
+            document, self._truth = articles.generate(task.data["article"], self._level)
         elif "pdf" in task.data:
             document = pathlib.Path(task.data["pdf"]).read_bytes()
-            self._truth = pathlib.Path(task.data["xml"]).read_bytes() if "xml" in task.data else None
+            if "xml" in task.data:
+                self._check_hidden(task)
+                self._truth = pathlib.Path(task.data["xml"]).read_bytes()
         else:
             raise UsageError(
                 f"The task {task.id!r} names no PDF. Give a folder of pairs, or one PDF, as the tasks."
@@ -187,12 +190,14 @@ class Documents:
         if self._truth is None:
             return report.coverage, report.passed, metrics
         scores = scoring.score(submitted, self._truth)
-        metrics |= {f"f1_{field}": scores[field] for field in scoring.WEIGHTS}
+        _, wanted = scoring.read_truth(self._truth)
+        metrics |= {f"f1_{field}": scores[field] for field in wanted if wanted[field]}
         return scores["score"], scores["score"] >= self._pass_score, {"score": scores["score"], **metrics}
 
     def _destination(self, task: Task) -> pathlib.Path:
         assert self._output
-        path = self._output if self._output.suffix.lower() == ".xml" else self._output / f"{task.id}.xml"
+        names = [name for name in f"{task.id}.xml".split("/") if name != ".."]  # An id may be any text.
+        path = self._output.joinpath(*names)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -208,14 +213,7 @@ class Documents:
                     file.write(submitted)
                 break
             except FileExistsError:
+                if path.is_file() and path.read_bytes() == submitted:
+                    break
                 path = first.with_stem(f"{first.stem}-{attempt}")
         return path
-
-
-@functools.lru_cache(maxsize=32)
-def _generate(number: int, level: str) -> tuple[bytes, bytes]:
-    """A PDF and its ground truth."""
-    article = articles.article(number, level)
-    return typeset.typeset(article, typeset.LAYOUTS[number % len(typeset.LAYOUTS)]), articles.to_bytes(
-        article
-    )

@@ -1,10 +1,22 @@
 """A scripted expert. It sees only its own calls and their results, as a model would."""
 
 import importlib.resources
+import itertools
 from collections.abc import Sequence
 
 from agent_rl.envs.documents import converter
 from agent_rl.episode import ToolCall
+
+_SCRIPT = importlib.resources.files(__package__).joinpath("converter.py").read_text(encoding="utf-8")
+_WRITE_SCRIPT = ToolCall("write_file", {"path": "convert.py", "content": _SCRIPT})
+_RUN_SCRIPT = ToolCall("run_script", {"path": "convert.py"})
+
+
+def _script_failed(history: Sequence[tuple[ToolCall, str]]) -> bool:
+    return any(
+        (before, call) == (_WRITE_SCRIPT, _RUN_SCRIPT) and result != "Exit code 0"
+        for (before, _), (call, result) in itertools.pairwise(history)
+    )
 
 
 def next_call(history: Sequence[tuple[ToolCall, str]], can_run_scripts: bool) -> ToolCall:
@@ -13,13 +25,9 @@ def next_call(history: Sequence[tuple[ToolCall, str]], can_run_scripts: bool) ->
     page = next((result for call, result in history if call == first_page), None)
     if page is None:
         return first_page
-    if can_run_scripts:
-        script = importlib.resources.files(__package__).joinpath("converter.py").read_text(encoding="utf-8")
-        plan = [
-            ToolCall("write_file", {"path": "convert.py", "content": script}),
-            ToolCall("run_script", {"path": "convert.py"}),
-            ToolCall("check"),
-        ]
+    # A teacher must not repeat a failed call, so it does the script's work itself if the script fails.
+    if can_run_scripts and not _script_failed(history):
+        plan = [_WRITE_SCRIPT, _RUN_SCRIPT, ToolCall("check")]
     else:
         pages = []
         for number in range(1, int(page.partition("\n")[0].partition("/")[2]) + 1):

@@ -76,10 +76,10 @@ def fields(article: Element) -> dict[str, list[str]]:
         "title": [_text(title, ["xref", "fn"]) for title in find("title-group/article-title", "front")],
         "authors": [_name(contrib) for contrib in find(f"contrib[{is_author}]", "front")],
         "affiliations": [_affiliation(aff) for aff in find("aff", "front")],
-        "abstract": [_text(abstract, ["title", "label", "abstract"]) for abstract in abstracts],
-        "keywords": [_text(keyword, ["kwd"]) for keyword in find("kwd", "front")],
+        "abstract": [_text(abstract, ["title", "label"]) for abstract in abstracts],
+        "keywords": [_text(keyword) for keyword in find("kwd", "front")],
         "section_titles": [_unnumbered(_text(title, ["sec"])) for title in find("sec/title", "body")],
-        "paragraphs": [_text(p, ["p", *_NOT_PARAGRAPH]) for p in find(f"p[{outside_floats}]", "body")],
+        "paragraphs": [_text(p, _NOT_PARAGRAPH) for p in find(f"p[{outside_floats}]", "body")],
         "captions": [_text(caption, _NOT_PARAGRAPH) for caption in find("caption")],
         "tables": ["\t".join(_text(cell, ["tr"]) for cell in row) for row in find("tr")],
         "references": [_reference(reference) for reference in find("ref")],
@@ -88,14 +88,19 @@ def fields(article: Element) -> dict[str, list[str]]:
 
 
 def _text(element: Element, skip: Collection[str] = ()) -> str:
-    parts = [element.text or ""]
+    """An element nested in one of its own kind is an item itself, so its text is left out."""
+    return " ".join("".join(_pieces(element, {element.tag, *skip, *_UNPRINTED})).split())
+
+
+def _pieces(element: Element, skip: Collection[str]) -> list[str]:
+    pieces = [element.text or ""]
     for child in element:
         tag = child.tag.rpartition("}")[2]
         internal_id = tag == "pub-id" and child.get("pub-id-type") != "doi"
-        if tag not in skip and tag not in _UNPRINTED and not internal_id:
-            parts.append(_text(child, skip))
-        parts.append(child.tail or "")
-    return re.sub(r"\s+", " ", "".join(parts))
+        if tag not in skip and not internal_id:
+            pieces += _pieces(child, skip)
+        pieces.append(child.tail or "")
+    return pieces
 
 
 def _unnumbered(title: str) -> str:
@@ -112,7 +117,7 @@ def _name(contrib: Element) -> str:
 
 def _affiliation(aff: Element) -> str:
     printed = aff.find("institution[@content-type='original']")
-    return _text(aff if printed is None else printed, ["label", "sup", "email", "aff"])
+    return _text(aff if printed is None else printed, ["label", "sup", "email"])
 
 
 def _reference(reference: Element) -> str:

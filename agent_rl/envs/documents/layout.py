@@ -59,7 +59,18 @@ def describe(glyphs: list[Glyph]) -> list[str]:
             rows[-1].append(glyph)
         else:
             rows.append([glyph])
-    return [_render(block) for block in _blocks([_Line(row) for row in rows])]
+    return [_render(block) for block in _blocks([_Line(row) for row in _without_line_numbers(rows)])]
+
+
+def _without_line_numbers(rows: list[list[Glyph]]) -> list[list[Glyph]]:
+    """Manuscripts count their lines in the margin, which would make each line look like a table's row."""
+    texts = [_Line(row).text if row[0].text.isdigit() else "" for row in rows]
+    numbers = [re.fullmatch(r"([0-9]{1,4})(\t[^\t]+)?", text) for text in texts]
+    counted = [int(number[1]) for number in numbers if number]
+    if sum(b == a + 1 for a, b in itertools.pairwise(counted)) < max(5, 0.6 * len(rows)):
+        return rows
+    trimmed = (row[len(number[1]) :] if number else row for row, number in zip(rows, numbers, strict=True))
+    return [row for row in trimmed if row]
 
 
 def _blocks(lines: list[_Line]) -> list[list[_Line]]:

@@ -45,7 +45,7 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
             split = _inspect(path, partners[0], _stamp(path), _stamp(partners[0]))
         except UsageError as error:
             skipped.append(f"{name}: {error}.")
-            _log.warning("Skipping %s", skipped[-1])
+            _warn_once(f"Skipping {path}: {error}.")
             continue
         data = {"pdf": str(path.resolve()), "xml": str(partners[0].resolve()), "split": split}
         tasks.append(
@@ -57,11 +57,16 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
     return tasks
 
 
+@functools.cache  # A run lists the folder once for each split.
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
 def _stamp(path: pathlib.Path) -> int:
     return path.stat().st_mtime_ns if path.exists() else 0
 
 
-@functools.cache  # A run lists the folder once for each split. The stamps renew the entry of a changed file.
+@functools.cache  # The stamps renew the entry of a changed file.
 def _inspect(pdf_path: pathlib.Path, xml_path: pathlib.Path, *stamps: int) -> str:
     """The pair's split. It follows from the title, so renaming, adding or copying files changes nothing."""
     pdf.validate(pdf.read_bytes(pdf_path))

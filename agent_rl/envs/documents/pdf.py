@@ -18,6 +18,8 @@ from agent_rl.errors import UsageError
 
 MAX_BYTES = 100 * 2**20
 MAX_PAGES = 300
+MAX_SCANNED_SHARE = 0.7
+"""Archives put a typeset cover before a scan, and manuscripts end in pages of figures."""
 
 # pdfium is not thread-safe, even across documents.
 _LOCK = threading.Lock()
@@ -39,6 +41,9 @@ def read_bytes(path: pathlib.Path) -> bytes:
 def validate(data: bytes) -> None:
     """Raises with the cause if the PDF is encrypted, damaged, scanned or too long."""
     with _opened(data) as document:
+        # pdfium opens some cut-off files, and silently drops what is missing.
+        if re.search(rb"\d obj\b|\bxref\b", data.rpartition(b"%%EOF")[2]):
+            raise UsageError("it is damaged: its end is missing; download it again")
         scanned = 0
         for page in document:
             has_image = any(page.get_objects(filter=[pdfium.FPDF_PAGEOBJ_IMAGE]))
@@ -46,8 +51,11 @@ def validate(data: bytes) -> None:
             # A scan often carries a line of real text, such as a download stamp.
             scanned += characters < (200 if has_image else 1)
             page.close()
-        if scanned == len(document):
-            raise UsageError("it has no text layer, so it is probably scanned; run OCR on it first")
+        if scanned > MAX_SCANNED_SHARE * len(document):
+            raise UsageError(
+                f"it is probably scanned, as {scanned} of its {len(document)} pages have no text layer; "
+                "run OCR on it first"
+            )
 
 
 @functools.lru_cache(maxsize=32)  # The siblings of a group read the same PDF.

@@ -6,6 +6,7 @@ import functools
 import os
 import pathlib
 import platform
+import re
 import shutil
 import signal
 import struct
@@ -67,11 +68,16 @@ def run(workspace: Workspace, script: str, seconds: float, confined: bool) -> st
         f"ulimit -v {MAX_MEMORY_BYTES // 1024}; ulimit -f {MAX_FILE_BYTES // 512}; ulimit -n 64; ulimit -c 0"
     )
     command = [sys.executable, "-B", "-s", "-u", "-X", "utf8", "--", script]
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as rules:
+    with (
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as rules,
+        tempfile.TemporaryFile() as info,
+    ):
         if confined:
             rules.write(_call_filter())
             rules.seek(0)
-            command = [*_bubblewrap(workspace.root), "--seccomp", str(rules.fileno()), "--", *command]
+            files = ["--seccomp", str(rules.fileno()), "--info-fd", str(info.fileno())]
+            command = [*_bubblewrap(workspace.root), *files, "--", *command]
         # The shell sets the limits because Python's preexec_fn can deadlock when there are threads.
         process = subprocess.Popen(
             ["/bin/sh", "-c", f'{limits}; exec "$@"', "sh", *command],
@@ -80,16 +86,25 @@ def run(workspace: Workspace, script: str, seconds: float, confined: bool) -> st
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[rules.fileno()],
+            pass_fds=[rules.fileno(), info.fileno()] if confined else [],
             start_new_session=True,
         )
         try:
             ending = _watch(process, workspace, output, seconds)
         finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            _stop(process, info)
         return f"{_excerpt(output)}\n{ending}".lstrip("\n")
+
+
+def _stop(process: subprocess.Popen, info: IO[bytes]) -> None:
+    """Returns once the script is gone, so that it cannot swap a file for a link under the file tools."""
+    if process.poll() is not None:
+        return
+    # bwrap outlives the sandbox's first process, which outlives the script. Killing bwrap would not wait.
+    first = re.search(rb'"child-pid": (\d+)\D', os.pread(info.fileno(), 1024, 0))
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(int(first[1]) if first else -process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _watch(process: subprocess.Popen, workspace: Workspace, output: IO[bytes], seconds: float) -> str:

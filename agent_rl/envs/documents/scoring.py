@@ -25,7 +25,7 @@ WEIGHTS = {
 }
 MIN_SIMILARITY = 0.8
 MIN_REFERENCE_OVERLAP = 0.7
-FREE_LENGTH = 1.2
+FREE_LENGTH = 1.1
 """How many times longer than the truth a prediction may be before it counts as padded."""
 
 
@@ -50,7 +50,7 @@ def score(predicted: bytes, truth: bytes) -> dict[str, Any]:
     mean = sum(weight * f1[field] for field, weight in weights.items()) / sum(weights.values())
     # F1 alone is too kind to padding: writing everything twice would keep two thirds of the score.
     excess = max(a / b for a, b in zip(_lengths(article, found), _lengths(true_article, wanted), strict=True))
-    return {"score": mean / max(1.0, excess / FREE_LENGTH) ** 2, **f1}
+    return {"score": mean / max(1.0, excess / FREE_LENGTH) ** 3, **f1}
 
 
 def read_truth(truth: bytes) -> tuple[jats.Element, dict[str, list[str]]]:

@@ -14,7 +14,7 @@ caption) and references (back/ref-list/ref/mixed-citation). Keep the wording. Le
 page numbers.
 
 pages.txt holds all pages as read_page shows them: a line "Page N/M", then a line for each block, \
-"[x,y size] text". After the size, b is bold and i is italic. A tab is a wide gap and ^{...} a superscript.""",
+"[x,y size] text". After the size, b is bold and i italic. A tab is a wide gap and ^{...} a superscript.""",
 }
 
 _TOOLS: dict[str, tuple[str, dict[str, type]]] = {
@@ -59,5 +59,6 @@ def problem_with(call: ToolCall, level: str) -> str | None:
         return f"unknown tool {call.name[:40]!r}; use {', '.join(names(level))}"
     parameters = _TOOLS[call.name][1]
     if {key: type(value) for key, value in call.arguments.items()} != parameters:
-        return f"expected {call.name}({', '.join(f'{key}: {kind.__name__}' for key, kind in parameters.items())})"
+        fields = ", ".join(f"{key}: {kind.__name__}" for key, kind in parameters.items())
+        return f"expected {call.name}({fields})"
     return None

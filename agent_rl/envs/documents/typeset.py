@@ -96,7 +96,8 @@ def _front(article: Element, layout: Layout) -> Iterator[platypus.Flowable]:
     if article.find(".//contrib") is None:
         return
     authors = (
-        f"{_content(c, './/given-names')}&nbsp;{_content(c, './/surname')}<super>{_content(c, 'xref')}</super>"
+        f"{_content(c, './/given-names')}&nbsp;{_content(c, './/surname')}"
+        f"<super>{_content(c, 'xref')}</super>"
         for c in article.iter("contrib")
     )
     yield _text(", ".join(authors), font, size + 1, alignment=alignment, spaceBefore=12)

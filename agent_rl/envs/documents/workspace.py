@@ -3,8 +3,10 @@
 import errno
 import os
 import pathlib
+import shutil
 import subprocess
 import tempfile
+import weakref
 
 MAX_FILE_BYTES = 10 * 2**20
 MAX_BYTES = 256 * 2**20
@@ -15,8 +17,11 @@ class Workspace:
     """Every method fails with an `OSError` whose `strerror` can be shown to the agent."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="agent_rl-documents-", ignore_cleanup_errors=True)
-        self.root = pathlib.Path(self._folder.name).resolve()
+        # A script may change the mode of its own folder, so a private one stands around it.
+        private = tempfile.mkdtemp(prefix="agent_rl-documents-")
+        self.close = weakref.finalize(self, _remove, private)
+        self.root = pathlib.Path(private).resolve() / "workspace"
+        self.root.mkdir()
 
     def locate(self, name: str) -> pathlib.Path:
         """Where `name` leads once links are followed. No script runs meanwhile, so it stays there."""
@@ -43,7 +48,7 @@ class Workspace:
         path = self.locate(name)
         if len(content) > MAX_FILE_BYTES:
             raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-        if not path.exists() and self.is_full():
+        if len(content) > (path.stat().st_size if path.exists() else -1) and self.is_full():
             raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
@@ -67,8 +72,10 @@ class Workspace:
                 return True
         return False
 
-    def close(self) -> None:
-        try:
-            self._folder.cleanup()
-        except RecursionError:  # Before Python 3.12, shutil cannot remove deeply nested folders.
-            subprocess.run(["rm", "-rf", "--", self.root], check=False)
+
+def _remove(folder: str) -> None:
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):  # A script left folders that are read-only or deeply nested.
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            subprocess.run([*command, folder], check=False, capture_output=True)
