@@ -19,6 +19,8 @@ START_SECONDS = 180.0
 HEALTH_SECONDS = 10.0
 EPISODES_PER_SERVER = 100
 """A server is then replaced, since what agents' code leaves in its interpreter adds up."""
+IDLE_SECONDS = 600.0
+"""Idle servers stop this long after the last episode, since a notebook outlives its training."""
 
 
 class ServerError(RuntimeError):
@@ -107,6 +109,7 @@ class Pool:
     def __init__(self) -> None:
         self._idle: list[Server] = []
         self._lock = threading.Lock()
+        self._expiry: threading.Timer | None = None
         # Starting is all computation: more at once than there are cores would only miss the deadline.
         self._starting = threading.Semaphore(os.cpu_count() or 1)
 
@@ -135,6 +138,11 @@ class Pool:
             return
         with self._lock:
             self._idle.append(server)
+            if self._expiry:
+                self._expiry.cancel()
+            self._expiry = threading.Timer(IDLE_SECONDS, self.close)
+            self._expiry.daemon = True
+            self._expiry.start()
 
     def close(self) -> None:
         """Stops the idle servers."""

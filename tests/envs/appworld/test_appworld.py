@@ -176,6 +176,15 @@ def test_a_500_names_its_cause(start):
 
 
 @pytest.mark.slow
+def test_idle_servers_stop_by_themselves(start, monkeypatch):
+    monkeypatch.setattr(servers, "IDLE_SECONDS", 0.1)
+    env = start()
+    process = process_of(env)
+    env.close()
+    assert_gone([process])
+
+
+@pytest.mark.slow
 def test_no_server_outlives_a_killed_owner(appworld_kwargs):
     code = (
         "from agent_rl.envs.appworld import AppWorld; "
