@@ -19,7 +19,7 @@ _HOMES = {
     "UsageError": "errors",
     "default_config": "presets",
     "load_config": "presets",
-    "load_model": "model",
+    "load_model": "training.models",
     "token_logprobs": "training.scoring",
     "train": "training.run",
 }

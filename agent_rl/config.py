@@ -91,7 +91,8 @@ class RolloutConfig:
         None, "Size of each sampler replica's cache; unset fits it to the episodes and the memory.", least=8
     )
     lockstep: bool = key(
-        True, "Wait for all environments before sampling on. Off is faster with slow ones, but not repeatable."
+        True,
+        "Wait for all environments before sampling on. Off is faster with slow ones, but not repeatable.",
     )
 
 
@@ -120,7 +121,10 @@ class SftConfig:
     data: str | None = key(None, "A file or folder of episodes; unset asks the environment's expert.")
     batch_size: int = key(16, "Episodes in a step.", least=1)
     skill_share: float = key(
-        0.0, "Share of episodes shown after a skill, so that a small model learns to read one.", least=0, most=1
+        0.0,
+        "Share of episodes shown after a skill, so that a small model learns to read one.",
+        least=0,
+        most=1,
     )
 
 
@@ -137,7 +141,9 @@ class GrpoConfig:
     """The policy-gradient term."""
 
     weight: float | None = key(None, "Its weight; unset is 1, or 0 for `opd` and `opsd`.", least=0)
-    advantage: str = key("group_relative", "`group_relative`, `centered`, `leave_one_out` or `module:function`.")
+    advantage: str = key(
+        "group_relative", "`group_relative`, `centered`, `leave_one_out` or `module:function`."
+    )
     objective: Literal["clip", "gspo", "cispo"] = key("clip", "How the probability ratio enters.")
     clip_low: float | None = key(None, "Unset is 0.2, or 3e-4 for `gspo`.", least=0, most=1)
     clip_high: float | None = key(None, "Unset is 0.28, or 4e-4 for `gspo`.", least=0)
@@ -160,7 +166,9 @@ class TeacherConfig:
         None, "Weight λ of its term; unset is 0.01 if gated, 0.001 for `skill_sd`, else 1.", least=0
     )
     term: Literal["reverse_kl", "gated"] = key("reverse_kl", "How the student is pulled toward it.")
-    model: str | None = key(None, "The frozen model of `opd`: a Hugging Face name or folder, or a run folder.")
+    model: str | None = key(
+        None, "The frozen model of `opd`: a Hugging Face name or folder, or a run folder."
+    )
     sync_every: int = key(1, "Steps between copies of the student into the teacher; 0 freezes it.", least=0)
     acts: bool = key(False, "The teacher plays the episodes in the student's place.")
     max_hint_tokens: int = key(512, "A longer skill or privileged text is cut.", least=1)

@@ -211,7 +211,8 @@ def _check_together(config: Config) -> None:
         "optimizer.minibatches must not exceed the episodes of a step (rollout.tasks × group_size).": (
             config.optimizer.minibatches > rollout.tasks * rollout.group_size
         ),
-        "The method opd needs a teacher: set teacher.model.": config.method == "opd" and not config.teacher.model,
+        "The method opd needs a teacher: set teacher.model.": config.method == "opd"
+        and not config.teacher.model,
         "teacher.model is for the method opd; in opsd and skill_sd the student teaches itself.": (
             config.method in ("opsd", "skill_sd") and config.teacher.model is not None
         ),

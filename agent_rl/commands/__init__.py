@@ -15,6 +15,12 @@ from agent_rl.errors import UsageError, unknown
 
 COMMANDS = {
     "train": "Train an agent; the same command resumes",
+    "evaluate": "Score a run, a model, an endpoint or an expert on held-out tasks",
+    "collect": "Record episodes for supervised training",
+    "compare": "Run a study's arms and seeds, and tabulate them",
+    "export": "Write a Hugging Face folder",
+    "serve": "Answer OpenAI chat requests",
+    "plan": "Compile for a TPU slice without one, and say whether it fits",
     "play": "Act in an environment yourself",
     "loops": "Find loops in any agent's logs",
     "report": "Write one self-contained HTML page about runs",

@@ -61,7 +61,9 @@ def paged_attention(
         (q, k, v), cache, (positions, slots, table, blocks) = jax.tree.map(lambda x: x[0], sharded)
         size, first = cache[0].shape[2], layer * (cache[0].shape[0] // layers)
         keys, values = (
-            stored.at[first + slots // size, :, slots % size].set(new.view(stored.dtype), mode="promise_in_bounds")
+            stored.at[first + slots // size, :, slots % size].set(
+                new.view(stored.dtype), mode="promise_in_bounds"
+            )
             for stored, new in zip(cache, (k, v), strict=True)
         )
         gather = (lambda x: x[:, None]) if blocks is None else (lambda x: x[blocks.tokens])
@@ -69,7 +71,9 @@ def paged_attention(
         out = out.reshape(-1, *q.shape[1:])
         return (out if blocks is None else out[blocks.places])[None], (keys[None], values[None])
 
-    def attend(q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Cache) -> tuple[Array, Cache]:
+    def attend(
+        q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Cache
+    ) -> tuple[Array, Cache]:
         specs = ((_HEADS, _CACHE, P(BATCH)), P(), P())
         mapped = jax.shard_map(on_device, in_specs=specs, out_specs=(_HEADS, _CACHE), check_vma=False)
         return mapped(((q, k, v), cache, (positions, slots, table, blocks)), layer, window)
@@ -103,7 +107,11 @@ def _read(
         )
         rows = page[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
         k, v = (
-            stored.reshape(-1, size, dim).at[rows].get(mode="promise_in_bounds").view(q.dtype).reshape(blocks, kv_heads, -1, dim)
+            stored.reshape(-1, size, dim)
+            .at[rows]
+            .get(mode="promise_in_bounds")
+            .view(q.dtype)
+            .reshape(blocks, kv_heads, -1, dim)
             for stored in cache
         )
         key_positions = jnp.where(offsets < count[..., None], start[..., None] + offsets, _FAR)
@@ -119,4 +127,6 @@ def _read(
     start = (jnp.zeros(q.shape), jnp.full(column, -1e30, jnp.float32), jnp.zeros(column))
     out, _, total = jax.lax.fori_loop(0, -(-filled // PAGES_PER_READ), step, start)
     out = (out / jnp.maximum(total, 1e-30)).astype(q.dtype)  # Padding sees no key.
-    return out.reshape(blocks, kv_heads, queries, group, dim).swapaxes(1, 2).reshape(blocks, queries, heads, dim)
+    return (
+        out.reshape(blocks, kv_heads, queries, group, dim).swapaxes(1, 2).reshape(blocks, queries, heads, dim)
+    )

@@ -41,12 +41,21 @@ class Rows(NamedTuple):
 @functools.partial(jax.jit, static_argnames=("arch", "dtype"), donate_argnames="cache")
 def prefill(variables: Any, cache: Cache, chunk: Chunk, *, arch: Architecture, dtype: str) -> Cache:
     attend = paged_attention(arch.layers, chunk.positions, chunk.slots, chunk.table, chunk.blocks)
-    return forward(variables, arch, chunk.tokens, chunk.positions, attend, cache, dtype=dtype, remat="none")[1]
+    return forward(variables, arch, chunk.tokens, chunk.positions, attend, cache, dtype=dtype, remat="none")[
+        1
+    ]
 
 
 @functools.partial(jax.jit, static_argnames=("arch", "dtype", "stop_ids"), donate_argnames="cache")
 def decode(
-    variables: Any, cache: Cache, rows: Rows, enough: Array, *, arch: Architecture, dtype: str, stop_ids: tuple
+    variables: Any,
+    cache: Cache,
+    rows: Rows,
+    enough: Array,
+    *,
+    arch: Architecture,
+    dtype: str,
+    stop_ids: tuple,
 ) -> tuple[Cache, Int[Array, "replicas rows steps"], Float[Array, "replicas rows steps"]]:
     """Samples until the slots run out or no replica has more than `enough` live rows. Unused ids are -1."""
     steps = rows.slots.shape[-1]
@@ -68,7 +77,14 @@ def decode(
         live &= (step + 1 < rows.budget) & ~jnp.isin(token, jnp.array(stop_ids, jnp.int32))
         return step + 1, live, token, cache, tokens, logprobs.at[..., step].set(logprob)
 
-    start = (0, rows.budget > 0, rows.token, cache, jnp.full_like(rows.slots, -1), jnp.zeros(rows.slots.shape))
+    start = (
+        0,
+        rows.budget > 0,
+        rows.token,
+        cache,
+        jnp.full_like(rows.slots, -1),
+        jnp.zeros(rows.slots.shape),
+    )
     return jax.lax.while_loop(going, advance, start)[3:]
 
 

@@ -104,7 +104,11 @@ class Sampler:
             self._clear()
 
     def submit(self, request: Request) -> SampleFuture:
-        if not request.ids or request.max_tokens < 1 or len(request.ids) + request.max_tokens > self.max_tokens:
+        if (
+            not request.ids
+            or request.max_tokens < 1
+            or len(request.ids) + request.max_tokens > self.max_tokens
+        ):
             raise ValueError(
                 f"{len(request.ids)} + {request.max_tokens} tokens do not fit a context of {self.max_tokens}."
             )
@@ -132,7 +136,9 @@ class Sampler:
     def _clear(self) -> None:
         self._variables: Any = None
         self._cache: Any = None
-        self._pages = [Pages(self._page_count, self.page_size, self.table_entries) for _ in range(self.replicas)]
+        self._pages = [
+            Pages(self._page_count, self.page_size, self.table_entries) for _ in range(self.replicas)
+        ]
         self._waiting: list[tuple[Request, SampleFuture]] = []
         self._running: list[list[tuple[Request, SampleFuture, batches.Row]]] = [[] for _ in self._pages]
 
@@ -180,7 +186,13 @@ class Sampler:
         rows = self._put(batches.next_rows(members, count, steps, self.table_entries))
         enough = np.int32(count // 2 if count > _FEWEST_ROWS else 0)
         self._cache, *results = programs.decode(
-            self._variables, self._cache, rows, enough, arch=self.arch, dtype=self.dtype, stop_ids=self.stop_ids
+            self._variables,
+            self._cache,
+            rows,
+            enough,
+            arch=self.arch,
+            dtype=self.dtype,
+            stop_ids=self.stop_ids,
         )
         tokens, logprobs = jax.device_get(results)
         lengths = (tokens >= 0).sum(axis=-1)

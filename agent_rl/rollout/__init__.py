@@ -1,0 +1,1 @@
+"""The host loop between agents and environments."""

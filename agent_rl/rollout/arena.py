@@ -1,0 +1,79 @@
+"""Plays a list of jobs on all hosts, and gives every host all of the episodes."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Sequence
+
+import jax
+
+from agent_rl import hosts, plugins
+from agent_rl.config import Config
+from agent_rl.envs.faults import describe
+from agent_rl.envs.protocol import Env
+from agent_rl.envs.runners import make_runner
+from agent_rl.episode import Episode
+from agent_rl.errors import UsageError
+from agent_rl.rollout import scheduler
+from agent_rl.rollout.play import play
+from agent_rl.rollout.policies import Job, Policy
+
+
+class Arena:
+    """The environments of a run. Hosts play their shares alone, so none waits on another's branch."""
+
+    def __init__(self, make_env: Callable[[], Env], config: Config):
+        self._config = config
+        self._reward = plugins.load(config.env.reward, "reward") if config.env.reward else None
+        self.runner = make_runner(make_env, config.env.isolation, config.env.timeout)
+
+    def play(
+        self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock | None = None
+    ) -> list[Episode]:
+        """An episode for each job. If all of them fail, that is an error."""
+        config, count = self._config.rollout, jax.process_count()
+        own = [job for job in jobs if job.group % count == jax.process_index()]
+        plays = [
+            play(dataclasses.replace(job, group=job.group // count), policy, self.runner, config)
+            for job in own
+        ]
+        episodes = scheduler.run(
+            plays, policy.advance, config.concurrency, config.lockstep, clock or scheduler.Clock()
+        )
+        for episode in episodes:
+            self._settle_reward(episode)
+        if count > 1:
+            shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]
+            episodes = [Episode.from_record(next(shares[job.group % count])) for job in jobs]
+        if episodes and all(episode.failed for episode in episodes):
+            raise UsageError(f"All {len(episodes)} episodes failed. {commonest_failure(episodes)}")
+        return episodes
+
+    def has_expert(self) -> bool:
+        with contextlib.closing(self.runner.open()) as session:
+            return "expert" in session.call("__dir__").result()
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _settle_reward(self, episode: Episode) -> None:
+        if self._reward and not episode.failed:
+            name = f"The reward {self._config.env.reward}, on task {episode.task.id!r},"
+            try:
+                reward = self._reward(episode)
+            except Exception as error:
+                raise UsageError(f"{name} raised {describe(error)}") from error
+            if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
+                raise UsageError(f"{name} returned {reward!r}. It must return a finite number.")
+            episode.reward = float(reward)
+        if episode.failed or (episode.capped and self._config.rollout.capped == "zero"):
+            episode.reward = 0.0
+
+
+def commonest_failure(episodes: Sequence[Episode]) -> str:
+    failed = [episode for episode in episodes if episode.failed]
+    error = collections.Counter(episode.error for episode in failed).most_common(1)[0][0]
+    first = next(episode for episode in failed if episode.error == error)
+    return f"Task {first.task.id!r} ended with {first.end}: {error}"

@@ -1,0 +1,36 @@
+"""The messages of an episode, and the part of them that an agent is shown."""
+
+from collections.abc import Sequence
+
+from agent_rl.episode import Message
+
+
+def shortened(text: str, limit: int | None) -> str:
+    """`text` without its middle, in at most `limit` characters. Errors tend to be at the end."""
+    if limit is None or len(text) <= limit:
+        return text
+    kept = limit - len(f"\n[{len(text)} characters cut]\n")
+    return f"{text[: kept - kept // 2]}\n[{len(text) - kept} characters cut]\n{text[len(text) - kept // 2 :]}"
+
+
+def answers(reply: Message, observation: str | Sequence[str], done: bool, limit: int | None) -> list[Message]:
+    """The messages that carry an observation: one for each of the reply's calls, or else a user's."""
+    texts = [
+        shortened(text, limit) for text in ([observation] if isinstance(observation, str) else observation)
+    ]
+    calls = reply.get("tool_calls")
+    if not calls:
+        return [] if done and not texts[0] else [{"role": "user", "content": texts[0]}]
+    texts += [""] * (len(calls) - len(texts))
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": text}
+        for call, text in zip(calls, texts, strict=True)
+    ]
+
+
+def window(messages: Sequence[Message], opening: int, turns: int | None) -> list[Message]:
+    """The first `opening` messages and the latest `turns` replies with their observations."""
+    replies = [index for index in range(opening, len(messages)) if messages[index]["role"] == "assistant"]
+    if turns is None or len(replies) <= turns:
+        return list(messages)
+    return [*messages[:opening], *messages[replies[-turns] :]]

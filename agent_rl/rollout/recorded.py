@@ -1,0 +1,45 @@
+"""Gives a recorded episode the tokens that the student would have seen and sampled."""
+
+import dataclasses
+
+from agent_rl.chat import Chat
+from agent_rl.config import RolloutConfig
+from agent_rl.episode import Episode, Turn
+from agent_rl.rollout import history
+
+
+def tokenized(episode: Episode, chat: Chat, config: RolloutConfig, hint: str = "") -> Episode:
+    """A copy with token fields, cut before the first turn that passes the token cap."""
+    limit = config.max_observation_chars
+    replies = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    replies = replies[len(replies) - len(episode.turns) :]
+    opening = replies[0] if replies else len(episode.messages)
+    messages = episode.messages[:opening] + [
+        {**message, "content": history.shortened(message["content"], limit)}
+        if message["role"] != "assistant"
+        else message
+        for message in episode.messages[opening:]
+    ]
+    transcript, turns = chat.transcript(episode.tools), []
+    for index, recorded in zip(replies, episode.turns, strict=True):
+        context, starts_segment = transcript.prompt(
+            history.window(messages[:index], opening, config.history_turns)
+        )
+        tokens = transcript.force(messages[index])
+        if len(transcript.ids) > config.max_tokens:
+            messages = messages[:index]
+            break
+        context = chat.hinted(context, hint) if starts_segment else context
+        turns.append(
+            Turn(
+                recorded.reward,
+                recorded.state_key,
+                False,
+                context,
+                starts_segment,
+                tokens,
+                [],
+                chat.pieces(tokens),
+            )
+        )
+    return dataclasses.replace(episode, messages=messages, turns=turns)

@@ -1,0 +1,54 @@
+"""A local model that plays episodes."""
+
+from collections.abc import Sequence
+
+import jax
+
+from agent_rl import seeds
+from agent_rl.chat import Chat
+from agent_rl.config import Config
+from agent_rl.episode import Episode, Task
+from agent_rl.model import Model
+from agent_rl.rollout.arena import Arena
+from agent_rl.rollout.policies import Job, ModelPolicy
+from agent_rl.rollout.scheduler import Clock
+from agent_rl.sampling import Sampler
+from agent_rl.sampling.weights import host_mesh
+from agent_rl.training import hints
+from agent_rl.training.speed import Meter
+
+
+def make_sampler(model: Model, chat: Chat, config: Config) -> Sampler:
+    rollout = config.rollout
+    max_tokens = rollout.max_tokens + (config.teacher.max_hint_tokens if hints.shown_to_actor(config) else 0)
+    mesh, dtype = host_mesh(model.mesh), model.dtype
+    return Sampler(
+        model.architecture, mesh, dtype, chat.stop_ids, max_tokens, rollout.concurrency, rollout.cache_tokens
+    )
+
+
+def play(
+    arena: Arena, jobs: Sequence[Job], model: Model, chat: Chat, config: Config, meter: Meter | None = None
+) -> list[Episode]:
+    """Plays with a new cache, so that nothing computed from older weights is ever read."""
+    meter, clock = meter or Meter(), Clock()
+    sampler = make_sampler(model, chat, config)
+    with sampler.using(model.variables):
+        episodes = arena.play(
+            jobs, ModelPolicy(chat, sampler, config.rollout, config.skills.in_student_prompt), clock
+        )
+    meter.seconds["sampling"] += clock.sampling
+    meter.seconds["environments"] += clock.environments
+    sampled = sum(len(turn.tokens) for episode in episodes for turn in episode.turns)
+    meter.count(model.architecture, sampler.computed_tokens * jax.process_count(), sampled)
+    return episodes
+
+
+def evaluation_jobs(tasks: Sequence[Task], temperatures: Sequence[float], config: Config) -> list[Job]:
+    """Every stage and every arm of one seed draws the same random numbers, which pairs their results."""
+    return [
+        Job(task, sibling, seeds.derive(config.seed, "evaluation", task.id, sibling), temperature, group)
+        for group, task in enumerate(tasks)
+        for temperature in dict.fromkeys(temperatures)
+        for sibling in range(config.eval.samples if temperature else 1)
+    ]

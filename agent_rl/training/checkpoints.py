@@ -1,0 +1,149 @@
+"""Checkpoints: Orbax arrays, then a `state.json` whose presence marks them complete."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from agent_rl import hosts
+from agent_rl.analysis.runs import stage_order
+from agent_rl.errors import UsageError
+from agent_rl.training import storage
+
+BASE = "base"
+"""The folder of a LoRA run's frozen weights, which are stored once."""
+_NAME = re.compile(r"(?P<stage>\w+)-(?P<step>\d+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """A place in a run."""
+
+    stage: str
+    step: int
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return stage_order(self.stage), self.step
+
+    def __str__(self) -> str:
+        return f"{self.stage}-{self.step:06d}"
+
+
+@jax.jit
+def _checksum(tree: Any) -> jax.Array:
+    """The wrapping sum of all bits, which no mesh changes."""
+    words = (jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in jax.tree.leaves(tree))
+    return jnp.stack([jnp.sum(x, dtype=jnp.uint32) for x in words]).sum()
+
+
+def _checkpointer() -> Any:
+    # Weights barely compress, and trying takes longer than writing them.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+
+
+class Checkpoints:
+    """The `checkpoints/` of a run folder. Saving waits for the disk, so a failure cannot go unnoticed."""
+
+    def __init__(self, workdir: epath.Path):
+        self.folder = workdir / "checkpoints"
+
+    def marks(self) -> list[Mark]:
+        """The complete checkpoints, oldest first."""
+        paths = self.folder.iterdir() if self.folder.exists() else ()
+        names = (_NAME.fullmatch(path.name) for path in paths if (path / "state.json").exists())
+        return sorted(
+            (Mark(name["stage"], int(name["step"])) for name in names if name), key=lambda m: m.order
+        )
+
+    def save(self, name: Mark | str, arrays: dict[str, Any], state: dict[str, Any]) -> None:
+        path = self.folder / str(name)
+        checksums = {key: int(_checksum(tree)) for key, tree in arrays.items()}
+        dtypes = {key: jax.tree.leaves(tree)[-1].dtype.name for key, tree in arrays.items()}
+        hosts.on_first(lambda: self._remove(path))
+        try:
+            with _checkpointer() as checkpointer:
+                checkpointer.save(path / "arrays", args=ocp.args.PyTreeSave(arrays))
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            with storage.writing(path):
+                raise OSError(_gist(error)) from error
+        document = {**state, "checksums": checksums, "dtypes": dtypes}
+        hosts.on_first(lambda: storage.write_document(path / "state.json", document))
+
+    def state(self, name: Mark | str) -> dict[str, Any]:
+        try:
+            return storage.read_document(self.folder / str(name) / "state.json")
+        except UsageError:
+            raise
+        except (ValueError, OSError) as error:
+            raise self._damaged(name, f"state.json: {error}") from error
+
+    def restore(self, name: Mark | str, like: dict[str, Any]) -> dict[str, Any]:
+        """The trees that `like` names, with its shardings. They may have been saved on any other mesh."""
+        checksums = self.state(name)["checksums"]
+        placement = ocp.checkpoint_utils.construct_restore_args(like)
+        try:
+            with _checkpointer() as checkpointer:
+                request = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
+                arrays = checkpointer.restore(self.folder / str(name) / "arrays", args=request)
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception as error:
+            raise self._damaged(name, _gist(error)) from error
+        for key, tree in arrays.items():
+            if np.asarray(_checksum(tree)) != checksums[key]:
+                raise self._damaged(name, f"the checksum of its {key} arrays differs")
+        return arrays
+
+    def prune(self, keep: int) -> None:
+        """Keeps the latest, each with the best that it knows of, and the end of the warm start."""
+        marks = self.marks()
+        kept = {*marks[-keep:], *[mark for mark in marks if mark.stage == "warm_start"][-1:]}
+        kept |= {self.best(mark) for mark in marks[-keep:]}
+        self._remove_all_but(map(str, [*kept, BASE]))
+
+    def best(self, mark: Mark) -> Mark:
+        """The checkpoint of this stage, up to `mark`, that validated best. Without validation, `mark`."""
+        best = self.state(mark)["best"]
+        return Mark(mark.stage, best["step"]) if best else mark
+
+    def choose(self, step: str | int) -> Mark:
+        """The checkpoint of the last stage that `best`, `last` or a number stands for."""
+        marks = self.marks()
+        if not marks:
+            raise UsageError(f"The run {self.folder.parent} has no checkpoint yet. Train it further.")
+        if step in ("best", "last"):
+            return self.best(marks[-1]) if step == "best" else marks[-1]
+        steps = [mark.step for mark in marks if mark.stage == marks[-1].stage]
+        if not str(step).isdecimal() or int(step) not in steps:
+            kept = ", ".join(map(str, steps))
+            raise UsageError(
+                f"{self.folder.parent} has no checkpoint {step!r}. Choose best, last or one of {kept}."
+            )
+        return Mark(marks[-1].stage, int(step))
+
+    def _remove_all_but(self, names: Iterable[str]) -> None:
+        kept = set(names)
+        for path in list(self.folder.iterdir()):
+            if path.name not in kept and _NAME.fullmatch(path.name):
+                self._remove(path)
+
+    def _remove(self, path: epath.Path) -> None:
+        with storage.writing(path):
+            (path / "state.json").unlink(missing_ok=True)  # First, so that what a kill leaves is incomplete.
+            path.rmtree(missing_ok=True)
+
+    def _damaged(self, name: Mark | str, cause: str) -> UsageError:
+        earlier = [mark for mark in self.marks() if isinstance(name, Mark) and mark.order < name.order]
+        cure = f"Delete that folder to go on from {earlier[-1]}." if earlier else "Restore it from a copy."
+        return UsageError(f"The checkpoint {self.folder / str(name)} is damaged ({cause}). {cure}")
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split(" [source locations")[0].split())[:400] or type(error).__name__

@@ -1,0 +1,175 @@
+"""The run folder: its config, its lock and its logs. Only the first host writes."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import filelock
+from etils import epath
+
+from agent_rl import hosts, presets
+from agent_rl.config import Config
+from agent_rl.episode import Episode
+from agent_rl.errors import UsageError
+from agent_rl.training import storage
+from agent_rl.training.checkpoints import Mark
+
+Row = dict[str, Any]
+
+MAY_CHANGE = (
+    "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
+    "rollout.cache_tokens", "env.isolation", "env.timeout", "skills.deadline", "endpoint.url",
+    "endpoint.key_variable", "endpoint.timeout", "endpoint.retries", "endpoint.concurrency",
+)  # fmt: skip
+"""Keys, and sections, that change how a run is carried out but not what it is."""
+_PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
+_EPISODES = re.compile(r"(?P<stage>\w+)-(?P<split>train|validation)-(?P<step>\d+)\.jsonl")
+
+
+def is_run(path: epath.Path) -> bool:
+    """A model's folder has a `config.json` too, but no version in it."""
+    return (path / "config.json").exists() and b'"format_version"' in (path / "config.json").read_bytes()
+
+
+def read_header(workdir: epath.Path) -> dict[str, Any]:
+    try:
+        return storage.read_document(workdir / "config.json")
+    except UsageError:
+        raise
+    except (ValueError, OSError) as error:
+        raise UsageError(f"{workdir} is no run folder, or its config.json is damaged ({error}).") from None
+
+
+def read_config(workdir: epath.Path) -> Config:
+    return presets.resolve(read_header(workdir)["config"])
+
+
+class RunFolder:
+    """Nothing is written before `begin`, so a config that fails its checks leaves no folder behind."""
+
+    def __init__(self, workdir: epath.PathLike, config: Config):
+        self.path, self._config = storage.absolute(workdir), config
+        self._lock = (
+            None if storage.is_remote(self.path) else filelock.FileLock(os.fspath(self.path / ".lock"))
+        )
+        self.metrics: list[Row] = []
+        self.evals: list[Row] = []
+        hosts.on_first(self._claim)
+
+    def begin(self, tasks: str, resumed: Mark) -> None:
+        """Records the config and the `tasks` digest, and drops what was logged after `resumed`."""
+        hosts.on_first(lambda: self._begin(tasks))
+        self.metrics, self.evals = (
+            self._rows_until(name, resumed) for name in ("metrics.jsonl", "evals.jsonl")
+        )
+        hosts.on_first(lambda: self._rewind(resumed))
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release(force=True)
+
+    def log_step(self, row: Row) -> None:
+        self.metrics.append(row)
+        if hosts.is_first():
+            storage.append(self.path / "metrics.jsonl", storage.json_line(row))
+
+    def log_evals(self, rows: Sequence[Row]) -> None:
+        """The rows of one evaluation appear together or not at all."""
+        self.evals += rows
+        if hosts.is_first():
+            storage.replace(self.path / "evals.jsonl", "".join(map(storage.json_line, self.evals)))
+
+    def log_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
+        """Stores episodes with their temperatures. Of all but the tests, only the latest stay."""
+        keep = self._config.records.keep_episodes
+        if not hosts.is_first() or not (keep or split == "test"):
+            return
+        place = {"stage": mark.stage, "step": mark.step, "split": split}
+        lines = (
+            storage.json_line({**place, "temperature": t, **episode.to_record()}) for t, episode in episodes
+        )
+        storage.replace(
+            self.path / "episodes" / f"{mark.stage}-{split}-{mark.step:06d}.jsonl", "".join(lines)
+        )
+        for _, _, path in [file for file in self._episode_files() if file[1] == split][:-keep]:
+            path.unlink()
+
+    def _episode_files(self) -> list[tuple[tuple[int, int], str, epath.Path]]:
+        folder = self.path / "episodes"
+        names = (
+            (_EPISODES.fullmatch(path.name), path) for path in (folder.iterdir() if folder.exists() else ())
+        )
+        return sorted((Mark(n["stage"], int(n["step"])).order, n["split"], path) for n, path in names if n)
+
+    def _claim(self) -> None:
+        """Refuses a folder that holds anything but this run, or that another process is training in."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise UsageError(f"The workdir {self.path} is a file. Name a folder.")
+        if not (self.path / "config.json").exists():
+            if any(not path.name.startswith(".") for path in self.path.iterdir()):
+                raise UsageError(
+                    f"The workdir {self.path} holds other files and no run. Choose an empty folder."
+                )
+            return
+        old, new = (presets.flatten(dataclasses.asdict(c)) for c in (read_config(self.path), self._config))
+        changes = [
+            f"{key} was {old[key]!r} and is now {new[key]!r}"
+            for key in new
+            if old[key] != new[key] and not key.startswith(MAY_CHANGE)
+        ]
+        if changes:
+            raise UsageError(
+                f"{self.path} holds a run with another config: {'; '.join(changes[:5])}. Choose a new "
+                f"workdir, or resume with --config={self.path / 'config.json'}."
+            )
+        self._acquire()
+
+    def _acquire(self) -> None:
+        if self._lock:
+            with storage.writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    self._lock.acquire(blocking=False)
+                except filelock.Timeout:
+                    raise UsageError(
+                        f"Another process is training in {self.path}. Stop it, or choose another workdir."
+                    ) from None
+
+    def _begin(self, tasks: str) -> None:
+        self._acquire()
+        self._claim()  # Another run may have begun and ended here while this one was setting up.
+        if is_run(self.path) and read_header(self.path)["tasks"] != tasks:
+            raise UsageError(
+                f"The tasks have changed since the run in {self.path} began. Restore them, or choose a new "
+                f"workdir and go on from its weights with --config.model.name={self.path}."
+            )
+        versions = {"python": platform.python_version()} | {
+            n: importlib.metadata.version(n) for n in _PACKAGES
+        }
+        header = {"config": dataclasses.asdict(self._config), "versions": versions, "tasks": tasks}
+        storage.write_document(self.path / "config.json", header)
+
+    def _rows_until(self, name: str, mark: Mark) -> list[Row]:
+        rows, path = [], self.path / name
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            try:
+                row = json.loads(line)
+            except ValueError:  # A kill cut it short.
+                continue
+            if Mark(row["stage"], row.get("trained_steps", row["step"])).order <= mark.order:
+                rows.append(row)
+        return rows
+
+    def _rewind(self, mark: Mark) -> None:
+        for name, rows in (("metrics.jsonl", self.metrics), ("evals.jsonl", self.evals)):
+            storage.replace(self.path / name, "".join(map(storage.json_line, rows)))
+        for order, _, path in self._episode_files():
+            if order > mark.order:
+                path.unlink()

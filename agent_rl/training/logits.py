@@ -1,0 +1,117 @@
+"""Log-probabilities of chosen tokens. Logits exist only for a chunk of them, in the backward pass too."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from agent_rl.model import BATCH, product
+
+CHUNK = 128
+"""Targets whose logits exist at once; four times as many in rows of `_LONG_ROW` tokens or more."""
+_LONG_ROW = 4096
+
+
+class Targets(NamedTuple):
+    """Tokens to score, each with the index of the hidden state that predicts it."""
+
+    nodes: Int[Array, "*rows targets"]
+    tokens: Int[Array, "*rows targets"]
+    count: Int[Array, "*rows"]
+    """How many to compute. It is the same in all rows, since their devices must take the same steps."""
+
+
+def _vocabulary_axis(embedding: Array) -> tuple[str, ...]:
+    return () if len(embedding) % jax.sharding.get_abstract_mesh().shape["tensor"] else ("tensor",)
+
+
+class _Chunks:
+    """One device's view: a row of hidden states, and its part of the vocabulary."""
+
+    def __init__(self, hidden: Array, embedding: Array, targets: Targets, temperature: Array, axis: tuple):
+        self.hidden, self.embedding, self.temperature = hidden[0], embedding, temperature
+        self.size = CHUNK * (4 if len(self.hidden) >= _LONG_ROW else 1)
+        self.count = -(-targets.count[0] // self.size)
+        first = jax.lax.axis_index(axis) * len(embedding) if axis else 0
+        self.nodes, self.columns = targets.nodes[0], targets.tokens[0] - first
+
+    def part(self, values: Array, index: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(values, index * self.size, self.size)
+
+    def logits(self, index: Array) -> tuple[Array, Array]:
+        """A chunk's logits, and where its tokens are among them."""
+        states = self.hidden[self.part(self.nodes, index)] / self.temperature
+        chosen = self.part(self.columns, index)[:, None] == jnp.arange(len(self.embedding))
+        return product("cw,vw->cv", states, self.embedding), chosen
+
+
+def _forward(
+    hidden: Array, embedding: Array, targets: Targets, temperature: Array, dtype: str
+) -> tuple[Array, tuple]:
+    axis = _vocabulary_axis(embedding)
+
+    def on_device(hidden: Array, embedding: Array, targets: Targets, temperature: Array) -> Array:
+        chunks = _Chunks(hidden, embedding, targets, temperature, axis)
+
+        def score(index: Array, results: Array) -> Array:
+            logits, chosen = chunks.logits(index)
+            peak = jax.lax.pmax(logits.max(axis=-1), axis)
+            log_total = jnp.log(jax.lax.psum(jnp.exp(logits - peak[:, None]).sum(axis=-1), axis))
+            logit = jax.lax.psum(jnp.where(chosen, logits, 0).sum(axis=-1), axis)
+            both = jnp.stack([logit - peak - log_total, peak + log_total])
+            return jax.lax.dynamic_update_slice_in_dim(results, both, index * chunks.size, axis=1)
+
+        return jax.lax.fori_loop(0, chunks.count, score, jnp.zeros((2, len(chunks.nodes))))[None]
+
+    specs = (P(BATCH), P(axis), P(BATCH), P())
+    mapped = jax.shard_map(on_device, in_specs=specs, out_specs=P(BATCH), check_vma=False)
+    results = mapped(hidden, embedding.astype(dtype), targets, temperature)
+    return results[:, 0], (hidden, embedding, targets, temperature, results[:, 1])
+
+
+def _backward(dtype: str, saved: tuple, d_logp: Array) -> tuple[Any, ...]:
+    hidden, embedding, targets, temperature, log_totals = saved
+    axis = _vocabulary_axis(embedding)
+
+    def on_device(hidden: Array, embedding: Array, targets: Targets, temperature: Array, rows: Any) -> Any:
+        chunks = _Chunks(hidden, embedding, targets, temperature, axis)
+
+        def accumulate(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+            logits, chosen = chunks.logits(index)
+            log_total, weight = (chunks.part(row[0], index)[:, None] for row in rows)
+            d_logits = (chosen - jnp.exp(logits - log_total)) * (weight / temperature)
+            nodes = chunks.part(chunks.nodes, index)
+            return (
+                gradients[0].at[nodes].add(product("cv,vw->cw", d_logits, embedding)),
+                gradients[1] + product("cv,cw->vw", d_logits, chunks.hidden[nodes].astype(dtype)),
+            )
+
+        start = (jnp.zeros(chunks.hidden.shape), jnp.zeros(embedding.shape))
+        d_hidden, d_embedding = jax.lax.fori_loop(0, chunks.count, accumulate, start)
+        d_embedding = jax.lax.psum_scatter(d_embedding, "fsdp", scatter_dimension=1, tiled=True)
+        return jax.lax.psum(d_hidden, axis)[None], jax.lax.psum(d_embedding, "data")
+
+    specs = (P(BATCH), P(axis), P(BATCH), P(), P(BATCH))
+    mapped = jax.shard_map(on_device, in_specs=specs, out_specs=(P(BATCH), P(axis, "fsdp")), check_vma=False)
+    d_hidden, d_embedding = mapped(
+        hidden, embedding.astype(dtype), targets, temperature, (log_totals, d_logp)
+    )
+    return d_hidden, d_embedding.astype(embedding.dtype), None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def target_logprobs(
+    hidden: Float[Array, "rows tokens width"],
+    embedding: Float[Array, "vocab width"],
+    targets: Targets,
+    temperature: Array,
+    dtype: str,
+) -> Float[Array, "rows targets"]:
+    """The log-softmax of `hidden · embedding / temperature` at each target."""
+    return _forward(hidden, embedding, targets, temperature, dtype)[0]
+
+
+target_logprobs.defvjp(_forward, _backward)

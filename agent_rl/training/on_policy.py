@@ -1,0 +1,213 @@
+"""Lessons from episodes played now. GRPO, OPD, OPSD and Skill-SD differ in who acts and who teaches."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from agent_rl import seeds
+from agent_rl.analysis.intervals import Interval, clustered_mean
+from agent_rl.chat import Chat
+from agent_rl.config import Config
+from agent_rl.episode import Episode, Task
+from agent_rl.model import Model
+from agent_rl.rollout.policies import Job
+from agent_rl.skills import bank, measures
+from agent_rl.skills.library import Library
+from agent_rl.skills.skill import Skill
+from agent_rl.training import actor, credit, hints, metrics
+from agent_rl.training.batch import Batch
+from agent_rl.training.learner import Learner, Lesson
+from agent_rl.training.speed import Meter
+from agent_rl.training.update import Weights
+from agent_rl.training.world import Stream, World
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The siblings of one task, and what their teacher sees."""
+
+    episodes: list[Episode]
+    skill: Skill | None
+    hint: str
+    flat: bool
+
+
+def task_stream(config: Config, world: World) -> Stream[Task]:
+    return Stream(world.tasks["train"], seeds.derive(config.seed, "tasks"), config.env.shuffle)
+
+
+class OnPolicy:
+    """`teacher` is OPD's frozen model, and `library` holds Skill-SD's skills."""
+
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        chat: Chat,
+        learner: Learner,
+        teacher: Model | None,
+        library: Library | None,
+    ):
+        self._config, self._world, self._chat, self._learner = config, world, chat, learner
+        self._frozen_teacher, self._library = teacher, library
+        self._tasks, self._advantage = (
+            task_stream(config, world),
+            credit.advantage_function(config.grpo.advantage),
+        )
+        self._position = 0
+        self._lifts: list[float] = []
+        self._groups: list[Group] = []
+        self._skills_row: dict[str, Any] = {}
+        lags = config.has_teacher and teacher is None and config.teacher.sync_every != 1
+        self.snapshots = ("teacher",) * lags + ("reference",) * (config.grpo.kl > 0)
+        """The copies of the weights that this stage needs. A teacher synchronised each step is none."""
+
+    def lesson(self, step: int, meter: Meter) -> Lesson:
+        config, learner = self._config, self._learner
+        every = config.teacher.sync_every
+        if "teacher" in self.snapshots and every and (step - 1) % every == 0:
+            learner.snapshot("teacher")
+        if self._library:
+            with meter.timing("teacher"):
+                self._skills_row = self._library.collect(step)
+        self._groups = self._play(step, meter)
+
+        batch = Batch([episode for group in self._groups for episode in group.episodes])
+        groups = [group for group in self._groups for _ in group.episodes]
+        counted = [
+            index
+            for index, episode in enumerate(batch.episodes)
+            if credit.has_outcome(episode, config) and not (config.rollout.refills and groups[index].flat)
+        ]
+        if config.policy_weight:
+            credit.assign(batch, counted, self._advantage, config)
+        interval = self._pooled_lift()[1]
+        gated = config.skills.lift_gate and interval is not None and interval[1] < 0
+        weights = Weights(
+            0.0, config.policy_weight, 0.0 if gated else config.teacher_weight, config.grpo.kl, 1.0
+        )
+        # Without weight the teacher only measures its lift, which is 0 in a flat group.
+        graded = [i for i in counted if self._teaches(groups[i]) and (weights.teacher or not groups[i].flat)]
+        everywhere = config.grpo.kl or config.losses
+        trained = [i for i in counted if everywhere or i in graded or batch.advantage[batch.spans[i]].any()]
+        lesson = Lesson(batch, weights, config.rollout.temperature, counted, trained)
+
+        with meter.timing("teacher"):
+            self._grade(lesson, graded, meter)
+            if config.grpo.kl:
+                batch.reference_logp = learner.score(
+                    learner.model(learner.state["reference"]), lesson, trained, meter
+                )
+        return lesson
+
+    def review(self, lesson: Lesson, before: np.ndarray, step: int) -> dict[str, Any]:
+        """Credits the skills, asks for new ones, and returns the step's metrics."""
+        config, batch = self._config, lesson.batch
+        gaps = batch.teacher_logp - before
+        for turn, span in batch.turns(lesson.trained):
+            if batch.graded[span].all() and np.isfinite(gaps[span]).all():
+                turn.teacher_gaps = np.round(gaps[span].astype(float), 4).tolist()
+        for number, group in enumerate(self._groups):
+            members = [index for index in lesson.counted if index // config.rollout.group_size == number]
+            rewards = [episode.reward for episode in group.episodes if credit.has_outcome(episode, config)]
+            lift = 0.0
+            if self._teaches(group) and not config.teacher.acts:
+                if not group.flat:
+                    lift = float(
+                        np.nan_to_num(measures.lift(rewards, [gaps[batch.spans[i]] for i in members]))
+                    )
+                self._lifts = [*self._lifts, lift][-config.skills.lift_window :]
+            if group.skill and rewards:
+                bank.credit(group.skill, lift if config.skills.bandit == "lift" else float(np.mean(rewards)))
+            if self._library:
+                self._library.summarise(group.episodes, step)
+
+        row = metrics.of_episodes(batch.episodes) | metrics.of_tokens(batch, before)
+        row["flat_groups"] = float(np.mean([group.flat for group in self._groups]))
+        if self._library:
+            row |= self._skills_row | {"skill_share": float(np.mean([bool(g.hint) for g in self._groups]))}
+        if config.has_teacher:
+            row["teacher_lift"], row["teacher_lift_interval"] = self._pooled_lift()
+            row["teacher_weight"] = lesson.weights.teacher
+        return row
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "position": self._position,
+            "lifts": self._lifts,
+            "skills": self._library and self._library.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._position, self._lifts = state["position"], state["lifts"]
+        if self._library:
+            self._library.restore(state["skills"])
+
+    def _teacher(self) -> Model:
+        return self._frozen_teacher or self._learner.model(self._learner.state.get("teacher"))
+
+    def _teaches(self, group: Group) -> bool:
+        """A student with no hint has nothing to teach itself."""
+        return self._config.has_teacher and bool(group.hint or self._frozen_teacher)
+
+    def _pooled_lift(self) -> tuple[float | None, Interval | None]:
+        return clustered_mean([[lift] for lift in self._lifts]) if self._lifts else (None, None)
+
+    def _play(self, step: int, meter: Meter) -> list[Group]:
+        """The step's groups, and with `rollout.refills` further ones for those that were flat."""
+        groups: list[Group] = []
+        for _ in range(1 + self._config.rollout.refills):
+            if missing := self._config.rollout.tasks - sum(not group.flat for group in groups):
+                groups += self._play_tasks(range(self._position, self._position + missing), step, meter)
+                self._position += missing
+        return groups
+
+    def _play_tasks(self, positions: range, step: int, meter: Meter) -> list[Group]:
+        config, size = self._config, self._config.rollout.group_size
+        tasks = [self._tasks[position] for position in positions]
+        skills = self._library.pick(tasks) if self._library else [None] * len(tasks)
+        texts = [
+            hints.fitted(
+                (task.privileged if config.method == "opsd" else skill and skill.text) or "",
+                self._chat,
+                config,
+            )
+            for task, skill in zip(tasks, skills, strict=True)
+        ]
+        jobs = [
+            Job(
+                task,
+                sibling,
+                seeds.derive(config.seed, "rollout", step, positions[group], task.id, sibling),
+                config.rollout.temperature,
+                group,
+                texts[group] if hints.shown_to_actor(config) else "",
+            )
+            for group, task in enumerate(tasks)
+            for sibling in range(size)
+        ]
+        model = self._teacher() if config.teacher.acts else self._learner.model()
+        episodes = actor.play(self._world.arena, jobs, model, self._chat, config, meter)
+        groups = []
+        for number, (skill, text) in enumerate(zip(skills, texts, strict=True)):
+            siblings = episodes[number * size : (number + 1) * size]
+            for episode in siblings:
+                episode.teacher_text = text or None
+            groups.append(Group(siblings, skill, text, credit.is_flat(siblings, config)))
+        return groups
+
+    def _grade(self, lesson: Lesson, graded: Sequence[int], meter: Meter) -> None:
+        """The teacher scores the episodes' own tokens, with its hint put before the prompt."""
+        batch, acts = lesson.batch, self._config.teacher.acts
+
+        def hinted(episode: Episode, context: list[int]) -> list[int]:
+            return self._chat.hinted(context, episode.teacher_text or "")
+
+        scored = (lesson.trained or lesson.counted[:1]) if acts else graded
+        batch.teacher_logp = self._learner.score(self._teacher(), lesson, scored, meter, hinted)
+        for index in graded:
+            batch.graded[batch.spans[index]] = True
+        if acts:
+            batch.old_logp = batch.teacher_logp.copy()

@@ -1,0 +1,173 @@
+"""Checks a config against its environment and models, cheapest first, and then loads them."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable
+
+from etils import epath
+from jax.sharding import Mesh
+
+from agent_rl import hosts
+from agent_rl.chat import Chat
+from agent_rl.config import SCRATCH, Config
+from agent_rl.envs.protocol import Env
+from agent_rl.errors import UsageError
+from agent_rl.model import Model, check_mesh, make_mesh, read_architecture
+from agent_rl.skills.library import Library
+from agent_rl.skills.skill import Skill, key_of, read_skills
+from agent_rl.skills.writers import make_writer
+from agent_rl.training import boards, credit, hints, models, storage
+from agent_rl.training.checkpoints import BASE, Checkpoints, Mark
+from agent_rl.training.display import Display
+from agent_rl.training.folder import RunFolder
+from agent_rl.training.learner import Learner, make_objective
+from agent_rl.training.on_policy import OnPolicy, task_stream
+from agent_rl.training.scratch import describe_scratch
+from agent_rl.training.supervised import Supervised, read_recorded
+from agent_rl.training.world import World
+
+START = Mark("base", 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: str
+    steps: int
+    learning_rate: float
+    source: Supervised | OnPolicy
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """Everything that the loop works with."""
+
+    config: Config
+    folder: RunFolder
+    checkpoints: Checkpoints
+    resumed: Mark
+    world: World
+    chat: Chat
+    learner: Learner
+    library: Library | None
+    stages: list[Stage]
+
+
+def set_up(
+    config: Config,
+    workdir: epath.PathLike,
+    env: Callable[..., Env] | None,
+    display: Display,
+    stack: contextlib.ExitStack,
+) -> Parts:
+    """What must be closed afterwards goes on `stack`."""
+    folder = stack.enter_context(contextlib.closing(RunFolder(workdir, config)))
+    checkpoints = Checkpoints(folder.path)
+    resumed = [START, *checkpoints.marks()][-1]
+    if resumed.stage == config.method and resumed.step > config.steps:
+        raise UsageError(f"The run in {folder.path} is at step {resumed.step}. Set steps to that or more.")
+    mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+    objective = make_objective(config)
+    credit.advantage_function(config.grpo.advantage)
+    boards.check_installed(config)
+    world = stack.enter_context(contextlib.closing(World(config, env)))
+    recorded = read_recorded(config, world)
+    fixed = read_skills(config.skills.file) if config.method == "skill_sd" and config.skills.file else []
+    _check_hints(config, world, fixed, display)
+
+    if resumed != START:
+        described = folder.path / "model"
+    elif config.model.name == SCRATCH:
+        described = epath.Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        describe_scratch(config, world, recorded, described)
+    else:
+        described = models.description(config.model.name)
+    chat = Chat.load(described, config.model.thinking)
+    check_fit(config.model.name, described, config, mesh)
+    world.check_prompts(chat)
+    teacher = _frozen_teacher(config, chat, mesh)
+    library = None
+    if config.method == "skill_sd":
+        library = stack.enter_context(contextlib.closing(Library(config.skills, make_writer(config, mesh), fixed)))
+
+    if resumed == START:
+        learner = Learner(models.new_student(config, described, mesh), config, objective)
+    else:
+        learner = Learner(
+            models.restored(folder.path, resumed, mesh, models.compute_dtype(config)), config, objective
+        )
+    folder.begin(world.digest(), resumed)
+    if resumed == START:
+        hosts.on_first(lambda: _copy_description(described, chat, folder.path / "model"))
+        if learner.frozen:
+            checkpoints.save(BASE, {"frozen": learner.frozen}, {})
+
+    supervised = Supervised(config, world, chat, recorded)
+    source = (
+        supervised if config.method == "sft" else OnPolicy(config, world, chat, learner, teacher, library)
+    )
+    stages = [
+        Stage("warm_start", config.warm_start.steps, config.warm_start.learning_rate, supervised),
+        Stage(config.method, config.steps, config.optimizer.learning_rate, source),
+    ]
+    return Parts(
+        config, folder, checkpoints, resumed, world, chat, learner, library, [s for s in stages if s.steps]
+    )
+
+
+def check_fit(name: str, described: epath.Path, config: Config, mesh: Mesh) -> None:
+    """Refuses a model that the mesh cannot split, or whose context is below the token cap."""
+    arch = read_architecture(described)
+    check_mesh(arch, mesh)
+    keys, needed = "rollout.max_tokens", config.rollout.max_tokens
+    if hints.in_use(config) or config.sft.skill_share:
+        keys, needed = f"{keys} + teacher.max_hint_tokens", needed + config.teacher.max_hint_tokens
+    if needed > arch.context:
+        raise UsageError(f"{keys} is {needed}, but the context of {name} is {arch.context} tokens. Lower it.")
+
+
+def _frozen_teacher(config: Config, chat: Chat, mesh: Mesh) -> Model | None:
+    name = config.teacher.model
+    if config.method != "opd" or not name:
+        return None
+    described = models.description(name)
+    if Chat.load(described).vocabulary_hash() != chat.vocabulary_hash():
+        raise UsageError(
+            f"The teacher {name} has another vocabulary than the student, so it cannot grade its tokens. "
+            "Choose one of the student's family, or train on its episodes with agent-rl collect and sft."
+        )
+    check_fit(name, described, config, mesh)
+    return models.load_model(name, models.compute_dtype(config), mesh=mesh)
+
+
+def _check_hints(config: Config, world: World, fixed: list[Skill], display: Display) -> None:
+    """Says so now if the teacher will never know more than the student."""
+    if config.method == "opsd" and not any(task.privileged for task in world.tasks["train"]):
+        raise UsageError(
+            "The method opsd shows the teacher each task's `privileged` text, and no task has any."
+        )
+    if config.method != "skill_sd" or not config.steps:
+        return
+    skills, per_step, stream = config.skills, config.rollout.tasks, task_stream(config, world)
+    ready = {skill.key: 0 for skill in fixed}
+    for position in range(config.steps * per_step):
+        key, step = key_of(stream[position], skills.per), position // per_step
+        if ready.get(key, config.steps) <= step:
+            return
+        if skills.writer != "none":
+            ready.setdefault(key, step + skills.delay)
+    if skills.writer != "none":
+        cure = "Set skills.per=family, use fewer tasks, or train longer."
+        display.warn(
+            "recur", f"No {skills.per} will recur in {config.steps} steps, so no skill will be used. {cure}"
+        )
+    elif fixed:
+        display.warn(
+            "recur", f"No skill in {skills.file} has the key of a training {skills.per}. Check skills.per."
+        )
+
+
+def _copy_description(source: epath.Path, chat: Chat, target: epath.Path) -> None:
+    with storage.writing(target):
+        chat.save(target)
+        (target / "config.json").write_bytes((source / "config.json").read_bytes())

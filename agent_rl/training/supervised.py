@@ -1,0 +1,109 @@
+"""Lessons from recorded episodes: those of a file, or the environment's expert."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from agent_rl import seeds
+from agent_rl.analysis.logs import read_episodes
+from agent_rl.chat import Chat
+from agent_rl.config import Config
+from agent_rl.episode import Episode
+from agent_rl.errors import UsageError
+from agent_rl.rollout.policies import ExpertPolicy, Job
+from agent_rl.rollout.recorded import tokenized
+from agent_rl.skills import builtin
+from agent_rl.skills.skill import Skill
+from agent_rl.training import hints
+from agent_rl.training.batch import Batch
+from agent_rl.training.learner import Lesson
+from agent_rl.training.speed import Meter
+from agent_rl.training.update import Weights
+from agent_rl.training.world import Stream, World
+
+MAX_EPISODES = 1_000_000
+_NAMED_FAULTS = 5
+
+
+def read_recorded(config: Config, world: World) -> list[Episode]:
+    """The episodes of `sft.data`. Without that there are none, and the environment must have an expert."""
+    if config.method != "sft" and not config.warm_start.steps:
+        return []
+    if not config.sft.data:
+        if not world.arena.has_expert():
+            raise UsageError(
+                "Supervised training needs episodes, and the environment has no expert() method. Name a "
+                "file in sft.data, or leave the warm start out with warm_start.steps=0."
+            )
+        return []
+    faults: list[str] = []
+    read = list(itertools.islice(read_episodes(config.sft.data, faults.append), MAX_EPISODES + 1))
+    if len(read) > MAX_EPISODES:
+        raise UsageError(f"{config.sft.data} has more than {MAX_EPISODES:,} episodes. Use a part of it.")
+    if faults:
+        named = "; ".join(faults[:_NAMED_FAULTS])
+        logging.getLogger(__name__).warning("Skipped %d bad lines of sft.data: %s", len(faults), named)
+    held_out = {(task.id, str(task.data)) for split in ("validation", "test") for task in world.tasks[split]}
+    if seen := next((e.task for e in read if (e.task.id, str(e.task.data)) in held_out), None):
+        raise UsageError(
+            f"{config.sft.data} holds the held-out task {seen.id!r}. Train on training tasks only."
+        )
+    episodes = [episode for episode in read if episode.turns and not episode.failed]
+    if not episodes:
+        raise UsageError(f"{config.sft.data} has no episode with an assistant's reply to learn from.")
+    return episodes
+
+
+class Supervised:
+    """The likelihood of each recorded action."""
+
+    snapshots = ()
+
+    def __init__(self, config: Config, world: World, chat: Chat, recorded: Sequence[Episode]):
+        self._config, self._world, self._chat = config, world, chat
+        seed = seeds.derive(config.seed, "supervised")
+        self._recorded = Stream(recorded, seed, config.env.shuffle) if recorded else None
+        self._tasks = Stream(world.tasks["train"], seed, config.env.shuffle)
+        self._row: dict[str, Any] = {}
+
+    def lesson(self, step: int, meter: Meter) -> Lesson:
+        config = self._config
+        positions = range((step - 1) * config.sft.batch_size, step * config.sft.batch_size)
+        if self._recorded:
+            whole = [self._recorded[position] for position in positions]
+        else:
+            with meter.timing("environments"):
+                jobs = [Job(self._tasks[position], group=position) for position in positions]
+                whole = self._world.arena.play(jobs, ExpertPolicy())
+        with_skill = (
+            seeds.generator(config.seed, "skill share", step).random(len(whole)) < config.sft.skill_share
+        )
+        episodes = [
+            tokenized(episode, self._chat, config.rollout, self._skill(episode) if hinted else "")
+            for episode, hinted in zip(whole, with_skill, strict=True)
+        ]
+        counted = [index for index, episode in enumerate(episodes) if episode.turns and not episode.failed]
+        if not counted:
+            raise UsageError(
+                f"No recorded episode of step {step} has a reply within rollout.max_tokens="
+                f"{config.rollout.max_tokens}. Raise that."
+            )
+        cut = sum(len(a.turns) < len(b.turns) for a, b in zip(episodes, whole, strict=True))
+        self._row = {"episodes": len(counted), "failed": sum(e.failed for e in whole), "cut_episodes": cut}
+        return Lesson(Batch(episodes), Weights(likelihood=1.0), 1.0, counted, counted)
+
+    def review(self, lesson: Lesson, before: np.ndarray, step: int) -> dict[str, Any]:
+        return self._row
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The step says where in the data a run is."""
+
+    def _skill(self, episode: Episode) -> str:
+        fields = builtin.write(episode, arguments=self._config.skills.per == "task")
+        return hints.fitted(Skill.from_fields("", fields).text, self._chat, self._config)
