@@ -52,7 +52,7 @@ class Codec:
         # is cut off afterwards takes that role. This character merges with nothing.
         self._decode_lead = self.encode("a")
         self._decode_skip = len(tokenizer.decode(self._decode_lead))
-        adds_space = tokenizer.id_to_token(self._decode_lead[0])[0] in "▁Ġ"
+        adds_space = str(tokenizer.id_to_token(self._decode_lead[0]))[0] in "▁Ġ"
         self._encode_lead = "\U0010fffd" if adds_space else ""
         self._encode_skip = len(self.encode(self._encode_lead))
         self._piece = functools.cache(lambda index: self.decode([index]))

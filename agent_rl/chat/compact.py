@@ -147,4 +147,4 @@ def _type(schema: Any) -> str:
         return f"[{_type(schema.get('items'))}]"
     if kind == "object" and schema.get("properties"):
         return f"{{{_fields(schema)}}}"
-    return _TYPE_NAMES.get(kind, kind)
+    return _TYPE_NAMES.get(kind) or str(kind)

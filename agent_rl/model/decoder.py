@@ -105,7 +105,7 @@ class Layer(nn.Module):
 
         h = norm("attention_norm", x)
         q, k, v = (project(f"{name}_proj", h).reshape(*x.shape[:2], -1, arch.head_dim) for name in "qkv")
-        table = jnp.where(window == NO_WINDOW, *tables) if arch.window_rope else tables[0]
+        table = jnp.where(window == NO_WINDOW, tables[0], tables[1]) if arch.window_rope else tables[0]
         q = rotate(norm("q_norm", q), table) * (arch.query_scale or arch.head_dim**-0.5)
         k = rotate(norm("k_norm", k), table)
         h, cache = self.attend(

@@ -1,5 +1,7 @@
 """From a checkpoint's tensors to sharded parameters."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from etils import epath
@@ -70,7 +72,7 @@ def _check_tied(head: Tensor, embedding: Tensor) -> None:
 def _load(weight: Weight, tensors: dict[str, Tensor], target: jax.ShapeDtypeStruct) -> jax.Array:
     """Streams the rows that this host's shards touch, once, into those shards."""
 
-    def bounds(index: tuple[slice, ...]) -> tuple[tuple[int, int], ...]:
+    def bounds(index: Any) -> tuple[tuple[int, int], ...]:
         return tuple(part.indices(size)[:2] for part, size in zip(index, weight.shape, strict=True))
 
     boxes = {

@@ -69,7 +69,7 @@ def shardings(variables: Any, mesh: Mesh, layout: str) -> Any:
         raise unknown("layout", layout, _LAYOUTS)
 
     def sharding(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
-        keys = tuple(getattr(entry, "key", None) for entry in path)
+        keys = tuple(getattr(entry, "key", "") for entry in path)
         axes, shape = AXES.get(keys[-3:]) or AXES.get(keys[-1:]), np.shape(leaf)
         if axes is None or len(axes) != len(shape):
             return NamedSharding(mesh, PartitionSpec())

@@ -54,7 +54,7 @@ class Weight:
 
 def base_weights(arch: Architecture) -> dict[Path, Weight]:
     """The `params` collection."""
-    weights = {
+    weights: dict[Path, Weight] = {
         ("embedding",): Weight(_shape(arch, ("embedding",)), "model.embed_tokens.weight"),
         ("final_norm",): Weight((arch.width,), "model.norm.weight"),
     }
