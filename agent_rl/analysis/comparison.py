@@ -158,6 +158,11 @@ def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key
     return Difference(mean, interval, len(pairs), tasks, interval is None or interval[0] <= 0 <= interval[1])
 
 
+def _trained_steps(row: Row) -> float:
+    """How far the stage had got. The row's `step` is that of the checkpoint which validation chose."""
+    return number(row.get("trained_steps")) or row["step"]
+
+
 def _notes(arms: Mapping[str, Sequence[Run]], results: Sequence[Result]) -> list[str]:
     notes = []
     for name, runs in arms.items():
@@ -165,10 +170,14 @@ def _notes(arms: Mapping[str, Sequence[Run]], results: Sequence[Result]) -> list
             rows = run.results().values()
             if not rows:
                 notes.append(f"{name}, seed {run.seed}, has no final test result and is left out.")
-            elif (step := min(row["step"] for row in rows)) < (run.config.get("steps") or 0):
+            elif (step := min(map(_trained_steps, rows))) < (run.config.get("steps") or 0):
                 notes.append(f"{name}, seed {run.seed}, was last tested at step {step}, before its end.")
             if failed := sum(row.get("failed") or 0 for row in rows):
                 notes.append(f"{name}, seed {run.seed}: {failed} test episodes failed and are left out.")
+        tested = [row for run in runs for row in [*run.results().values()][:1]]
+        if any(row["step"] < _trained_steps(row) for row in tested):
+            steps = ", ".join(f"{row['step']} of {_trained_steps(row):g}" for row in tested)
+            notes.append(f"{name} was tested at the step with the best validation: {steps}.")
     means = [(result.arm, result.means["success"]) for result in results if "success" in result.means]
     if single := dict.fromkeys(arm for arm, mean in means if mean.seeds == 1):
         notes.append(

@@ -108,6 +108,13 @@ def test_what_is_left_out_is_said(tmp_path):
         assert words in format_table(comparison)
 
 
+def test_the_best_checkpoint_is_told_from_an_unfinished_run(tmp_path):
+    evals = finish(tmp_path, "a", "10", step=2) / "evals.jsonl"
+    assert "last tested at step 2, before its end" in compare(load_arms([tmp_path])).notes[0]
+    append(evals, json.loads(evals.read_text()) | {"trained_steps": 4})
+    assert compare(load_arms([tmp_path])).notes[0].endswith("the best validation: 2 of 4.")
+
+
 def test_without_episodes_the_logged_means_are_used(tmp_path):
     shutil.rmtree(finish(tmp_path, "a", "1000") / "episodes")
     finish(tmp_path, "b", "1110")

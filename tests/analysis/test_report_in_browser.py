@@ -81,7 +81,7 @@ def test_filters(show, tmp_path):
     page.check("#looped")
     assert listed() == {"stuck"}
     page.select_option("#temperature", "0.7")
-    assert listed() == set() and page.inner_text("#episode") == "No episode matches."
+    assert listed() == set() and page.inner_text("#episode") == "No episode of this batch matches."
 
 
 def test_loops_are_folded_and_tokens_coloured(show, tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from agent_rl.analysis.report.charts import Chart, chart
 from agent_rl.analysis.runs import Row, Run, number, stage_order
 
-MAX_OTHER_CHARTS = 36
+MAX_OTHER_CHARTS = 60
 
 _VALIDATION = {"success": "Success", "completion": "Completion", "loop_rate": "Call loops"}
 _TRAINING = {

@@ -127,7 +127,7 @@ function refresh() {
   const sampled = ` They were picked from ${read} for variety, so their shares are not the run's.`;
   byId("count").textContent = `Showing ${shown.length} of ${episodes.length} episodes.${read > episodes.length ? sampled : ""}`;
   byId("list").replaceChildren(...shown.map(listItem));
-  byId("episode").replaceChildren(element("p", "", "No episode matches."));
+  byId("episode").replaceChildren(element("p", "", "No episode of this batch matches."));
   byId("list").firstChild?.click();
 }
 
