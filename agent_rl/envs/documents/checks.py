@@ -18,7 +18,7 @@ SHOWN = 5
 # The first of these in a folder is used: Archiving accepts the most.
 _DTD_NAMES = ("JATS-archivearticle*mathml3.dtd", "JATS-archivearticle*.dtd", "JATS-journalpublishing*.dtd")
 _RULES = {
-    "//body//sec[not(title or label)]": "<sec> has no <title>",
+    "body/descendant::sec[not(title or label)]": "<sec> has no <title>",
     "//p[not(normalize-space() or *)]": "<p> is empty",
     "//contrib[not(.//name or .//string-name or .//collab or anonymous)]": (
         "<contrib> has no <name> or <string-name>"

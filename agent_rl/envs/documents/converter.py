@@ -91,7 +91,8 @@ def front(blocks: list[Block], size: float) -> tuple[str, list[Block]]:
     ]
     starts = starts or [b for b in early if b.size == size and len(b.text) > 150]
     end = rest.index(starts[0]) if starts else 0
-    authors, places, abstracts, keywords = [], [], [], []
+    authors: list[str] = []
+    places, abstracts, keywords = [], [], []
     state = ""
     for block in rest[:end]:
         text = block.text

@@ -102,6 +102,7 @@ class Documents:
         self._task = task
         self._history: list[tuple[ToolCall, str]] = []
         self._truth: bytes | None = None
+        self._expert_helped = False
         if "article" in task.data:
             document, self._truth = articles.generate(task.data["article"], self._level)
         elif "pdf" in task.data:
@@ -144,6 +145,7 @@ class Documents:
         return Step(results, done=True, completion=completion, success=success, metrics=metrics)
 
     def expert(self) -> Action:
+        self._expert_helped = True
         return Action(calls=(expert.next_call(self._history, self._runs_scripts),))
 
     def close(self) -> None:
@@ -206,7 +208,9 @@ class Documents:
 
     def _save(self, submitted: bytes) -> pathlib.Path:
         """Never overwrites: the file there may be a sibling's work or the user's own."""
-        path = first = self._destination(self._task)
+        first = self._destination(self._task)
+        # The check before a run plays the expert too, and its work must not pass for the model's.
+        path = first = first.with_suffix(".expert.xml") if self._expert_helped else first
         for attempt in itertools.count(2):
             try:
                 with path.open("xb") as file:

@@ -1,9 +1,11 @@
 """Parses JATS safely and lists the text of each scored field."""
 
 import html.entities
+import itertools
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TypeAlias
 
 from lxml import etree
 
@@ -13,8 +15,9 @@ MAX_BYTES = 10 * 2**20
 MAX_ELEMENTS = 200_000
 MAX_ITEMS = 5_000
 
-Element = etree._Element
+Element: TypeAlias = etree._Element
 
+_PARTS = ("front", "body", "back", "floats-group", "floats-wrap")
 _FLOATS = ("fig", "fig-group", "table-wrap", "supplementary-material", "media")
 _NOT_PARAGRAPH = (*_FLOATS, "caption", "table", "ref-list", "fn")
 # Text that is never printed, or that repeats what is.
@@ -63,28 +66,41 @@ def letters(text: str) -> str:
 def fields(article: Element) -> dict[str, list[str]]:
     """The items of each field. Sub-articles, such as reviews and translations, are left out."""
 
-    def find(path: str, parts: str = "front|body|back|floats-group|floats-wrap") -> list[Element]:
-        found = article.xpath(f"({parts})//{path}")
+    # Not XPath: libxml2 takes quadratic time to merge what it finds under many parents.
+    def find(tag: str, *parts: str, keep: Callable[[Element], bool] = lambda _: True) -> list[Element]:
+        elements = (element for part in article.iterchildren(*parts or _PARTS) for element in part.iter(tag))
+        found = list(itertools.islice(filter(keep, elements), MAX_ITEMS + 1))
         if len(found) > MAX_ITEMS:
-            raise UsageError(f"the XML has more than {MAX_ITEMS:,} <{found[0].tag}> elements")
+            raise UsageError(f"the XML has more than {MAX_ITEMS:,} <{tag}> elements")
         return found
 
-    outside_floats = f"not({' or '.join(f'ancestor::{tag}' for tag in _NOT_PARAGRAPH)})"
-    is_author = "(not(@contrib-type) or @contrib-type='author') and not(ancestor::journal-meta)"
+    titles = find("article-title", "front", keep=lambda title: title.getparent().tag == "title-group")
+    headings = find("title", "body", keep=lambda title: title.getparent().tag == "sec")
+    paragraphs = find("p", "body", keep=lambda p: not _inside(p, *_NOT_PARAGRAPH))
     abstracts = find("abstract", "front") + find("trans-abstract", "front")
     items = {
-        "title": [_text(title, ["xref", "fn"]) for title in find("title-group/article-title", "front")],
-        "authors": [_name(contrib) for contrib in find(f"contrib[{is_author}]", "front")],
+        "title": [_text(title, ["xref", "fn"]) for title in titles],
+        "authors": [_name(contrib) for contrib in find("contrib", "front", keep=_is_author)],
         "affiliations": [_affiliation(aff) for aff in find("aff", "front")],
-        "abstract": [_text(abstract, ["title", "label"]) for abstract in abstracts],
+        "abstract": [
+            _text(abstract, ["title", "label", "abstract", "trans-abstract"]) for abstract in abstracts
+        ],
         "keywords": [_text(keyword) for keyword in find("kwd", "front")],
-        "section_titles": [_unnumbered(_text(title, ["sec"])) for title in find("sec/title", "body")],
-        "paragraphs": [_text(p, _NOT_PARAGRAPH) for p in find(f"p[{outside_floats}]", "body")],
+        "section_titles": [_unnumbered(_text(title, ["sec"])) for title in headings],
+        "paragraphs": [_text(p, _NOT_PARAGRAPH) for p in paragraphs],
         "captions": [_text(caption, _NOT_PARAGRAPH) for caption in find("caption")],
         "tables": ["\t".join(_text(cell, ["tr"]) for cell in row) for row in find("tr")],
         "references": [_reference(reference) for reference in find("ref")],
     }
     return {field: [text for text in texts if letters(text)] for field, texts in items.items()}
+
+
+def _inside(element: Element, *tags: str) -> bool:
+    return next(element.iterancestors(*tags), None) is not None
+
+
+def _is_author(contrib: Element) -> bool:
+    return contrib.get("contrib-type", "author") == "author" and not _inside(contrib, "journal-meta")
 
 
 def _text(element: Element, skip: Collection[str] = ()) -> str:

@@ -28,7 +28,7 @@ def test_it_works_from_the_pdf_alone(tmp_path, write_pair, start, follow_expert)
     (tmp_path / "pairs/a.xml").write_bytes(articles.generate(201)[1])
     _, step = follow_expert(start(tmp_path / "pairs", output=str(tmp_path)))
     assert step.completion < 0.3
-    assert score((tmp_path / "a.xml").read_bytes(), articles.generate(200)[1])["score"] > 0.9
+    assert score((tmp_path / "a.expert.xml").read_bytes(), articles.generate(200)[1])["score"] > 0.9
 
 
 def test_it_takes_over_after_a_student_spoils_its_work(start, call, follow_expert):

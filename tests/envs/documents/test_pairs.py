@@ -97,11 +97,12 @@ def test_one_pdf_is_converted_without_a_truth(tmp_path, write_pair, start, call,
     for _ in range(2):
         _, step = follow_expert(start(source, level="easy", output=str(output)))
     assert step.success and step.metrics == {"coverage": 1, "check_passed": 1}
-    other = start(source, level="easy", output=str(output))
-    call(other, "write_file", path="article.xml", content="<article/>")
-    call(other, "submit")
+    for content in ("<article/>", "<second"):
+        env = start(source, level="easy", output=str(output))
+        call(env, "write_file", path="article.xml", content=content)
+        call(env, "submit")
     saved = {path.name: path.read_bytes() for path in output.iterdir()}
-    assert saved == {"paper.xml": truth, "paper-2.xml": b"<article/>"}
+    assert saved == {"paper.expert.xml": truth, "paper.xml": b"<article/>", "paper-2.xml": b"<second"}
 
 
 def test_a_conversion_that_cannot_work_is_refused_at_once(tmp_path, draw):

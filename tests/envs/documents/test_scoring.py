@@ -23,7 +23,7 @@ def article(title="On bees", paragraphs=(), meta="", back=""):
     ).encode()
 
 
-@pytest.fixture(params=["generated", "published"])
+@pytest.fixture(params=["generated", pytest.param("published", marks=pytest.mark.slow)])
 def pairs(request):
     """The PDF and the XML of each article, by name."""
     if request.param == "generated":
@@ -54,7 +54,6 @@ def test_a_shell_scores_low(pairs):
         assert score(etree.tostring(shell), truth)["score"] == 0, name
 
 
-@pytest.mark.slow
 def test_the_text_dumped_into_one_paragraph_scores_low(pairs):
     for name, (document, truth) in pairs.items():
         blocks = (line.partition("] ")[2] for page in pdf.read_pages(document) for line in page.splitlines())
@@ -146,6 +145,7 @@ def test_removing_items_never_raises_the_score():
         (b"<article>" + b"<a>" * 300 + b"</a>" * 300 + b"</article>", "depth"),
         (b"<article>" + b"<a/>" * jats.MAX_ELEMENTS + b"</article>", "200,000 elements"),
         (article(paragraphs=["a"] * (jats.MAX_ITEMS + 1)), "5,000 <p>"),
+        (b"<article>" + b"<body><p>a</p></body>" * 90_000 + b"</article>", "5,000 <p>"),
         (b" " * (jats.MAX_BYTES + 1), "10 MB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
