@@ -60,6 +60,7 @@ class EnvConfig:
 
     name: str = key("desk", "A built-in environment or `module:Class`.")
     kwargs: dict[str, Any] = key({}, "Arguments of the environment's constructor.")
+    harness: str | None = key(None, "Your agent's `run(task, base_url)` as `module:function`, not `name`.")
     train_tasks: str | None = key(None, "A task source; unset uses the environment's own tasks.")
     validation_tasks: str | None = key(None, "The same, for choosing the best checkpoint.")
     test_tasks: str | None = key(None, "The same, for the final table.")

@@ -71,6 +71,9 @@ def set_up(
     credit.advantage_function(config.grpo.advantage)
     boards.check_installed(config)
     world = stack.enter_context(contextlib.closing(World(config, env)))
+    if config.warm_start.steps and config.steps and not config.sft.data and not world.arena.has_expert():
+        display.warn("expert", "The warm start is left out: it needs sft.data or an environment's expert().")
+        config = dataclasses.replace(config, warm_start=dataclasses.replace(config.warm_start, steps=0))
     recorded = read_recorded(config, world)
     fixed = read_skills(config.skills.file) if config.method == "skill_sd" and config.skills.file else []
     _check_hints(config, world, fixed, display)
