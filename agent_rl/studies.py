@@ -1,0 +1,92 @@
+"""Turns a study file into a checked config for each of its arms and seeds."""
+
+import dataclasses
+import json
+import os
+import pathlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from agent_rl import presets
+from agent_rl.config import Config
+from agent_rl.errors import UsageError, unknown
+
+_KEYS = ("base", "arms", "seeds", "baseline")
+_ARM_NAME = re.compile(r"\w[\w.+=-]{0,99}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    runs: dict[int, dict[str, Config]]
+    """By seed, and then by arm."""
+    baseline: str
+
+
+def study_files() -> dict[str, pathlib.Path]:
+    folder = presets.preset_files()["quickstart"].parent / "studies"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def resolve(name_or_file: str, overrides: Sequence[str] = ()) -> Study:
+    """`overrides` change the base. An arm's own keys come after them, so that the arms stay apart."""
+    path = study_files().get(name_or_file, pathlib.Path(name_or_file).expanduser())
+    if not path.suffix and "/" not in name_or_file:
+        raise unknown("study", name_or_file, study_files())
+    values = presets._read(os.fspath(path))
+    values = values.to_dict() if isinstance(values, ConfigDict) else values
+    if not isinstance(values, Mapping) or not {"base", "arms"} <= values.keys():
+        raise UsageError(f"{name_or_file} is no study: its get_config() must give {', '.join(_KEYS)}.")
+    for key in values:
+        if key not in _KEYS:
+            raise unknown("study key", str(key), _KEYS)
+    arms, seeds = _arms(values["arms"]), _seeds(values.get("seeds", (0, 1, 2)))
+    baseline = str(values.get("baseline") or next(iter(arms)))
+    if baseline not in arms:
+        raise unknown("baseline arm", baseline, arms)
+    base = values["base"]
+    if isinstance(base, str) and base not in presets.preset_files() and (path.parent / base).is_file():
+        base = path.parent / base
+    runs = {
+        seed: {name: _config(name, base, [*overrides, *own], seed) for name, own in arms.items()}
+        for seed in seeds
+    }
+    return Study(runs, baseline)
+
+
+def _arms(arms: Any) -> dict[str, list[str]]:
+    """Each arm's changes, spelled as flags are."""
+    if not (isinstance(arms, Mapping) and arms and all(isinstance(own, Mapping) for own in arms.values())):
+        raise UsageError('A study\'s arms map names to changes, as in {"grpo": {"method": "grpo"}}.')
+    for name in arms:
+        if not isinstance(name, str) or not _ARM_NAME.fullmatch(name):
+            raise UsageError(f"The arm {name!r} names a folder. Use letters, digits and _ . + = - only.")
+    return {
+        name: [f"{key}={_spelled(value)}" for key, value in presets.flatten(own).items()]
+        for name, own in arms.items()
+    }
+
+
+def _spelled(value: Any) -> str:
+    return os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=str)
+
+
+def _seeds(seeds: Any) -> list[int]:
+    whole = isinstance(seeds, list | tuple | range) and all(type(seed) is int for seed in seeds)
+    if not whole or not seeds or len(set(seeds)) < len(seeds):
+        raise UsageError(f"A study's seeds are different whole numbers, such as [0, 1, 2], not {seeds!r}.")
+    return list(seeds)
+
+
+def _config(arm: str, base: Any, overrides: Sequence[str], seed: int) -> Config:
+    if any(override.removeprefix("--config.").startswith("seed=") for override in overrides):
+        raise UsageError("A study sets each run's seed. Change `seeds` in its file.")
+    try:
+        config = presets.resolve(base, [*overrides, f"seed={seed}"])
+    except UsageError as error:
+        raise UsageError(f"In the arm {arm}: {error}") from error
+    if not config.eval.test_tasks or not config.eval.temperatures:
+        raise UsageError(f"The arm {arm} has no test to compare. Set eval.test_tasks and eval.temperatures.")
+    return config

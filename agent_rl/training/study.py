@@ -1,0 +1,126 @@
+"""Runs a study. Arms that agree up to their method start from one run of those stages."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import os
+
+from etils import epath
+
+from agent_rl import hosts, runtime, seeds
+from agent_rl.analysis.comparison import compare, format_table
+from agent_rl.analysis.report import write_report
+from agent_rl.analysis.runs import Run
+from agent_rl.config import Config, SkillsConfig, TeacherConfig
+from agent_rl.errors import UsageError
+from agent_rl.studies import Study
+from agent_rl.training import folder, hints, storage
+from agent_rl.training.display import Display
+from agent_rl.training.run import train
+
+SHARED = ".shared"
+_COPYING = ".copying"
+
+
+def run_study(study: Study, workdir: epath.PathLike) -> None:
+    """Goes seed by seed, so that a study that was cut short is balanced. Finished runs are skipped."""
+    runtime.start()
+    workdir, display = storage.absolute(workdir), Display()
+    if folder.is_run(workdir) or (workdir.exists() and not workdir.is_dir()):
+        raise UsageError(f"The workdir {workdir} is a file or a single run. Choose a new folder.")
+    arms: dict[str, list[epath.Path]] = {}
+    for seed, configs in study.runs.items():
+        for name, config in configs.items():
+            path = workdir / name / f"seed_{seed}"
+            arms.setdefault(name, []).append(path)
+            if any(hosts.gather(_is_new(path))):
+                common = shared_config(config)
+                source = workdir / SHARED / f"{seeds.derive(repr(common)):016x}"
+                _train(common, source, f"Seed {seed}, before the method", display)
+                hosts.on_first(functools.partial(_branch, source, path, config))
+            _train(config, path, f"Seed {seed}, arm {name}", display)
+        if hosts.is_first():
+            display.say(f"\n{_tabulate(arms, study.baseline, workdir)}")
+    display.say(f"\nThe report is in {workdir / 'report.html'}, and its figures in comparison.json.")
+
+
+def shared_config(config: Config) -> Config:
+    """The run of `config`'s base test and warm start alone. What they ignore is back at its default."""
+    default, replace = Config(), dataclasses.replace
+
+    def reset(section: str, *keys: str) -> dict:
+        values = {key: getattr(getattr(default, section), key) for key in keys}
+        return {section: replace(getattr(config, section), **values)}
+
+    # A sampler with room for hints has other shapes, which round differently.
+    hinted = hints.shown_to_actor(config)
+    # A vocabulary from scratch is trained on `sft.data` if any stage reads that.
+    supervised = config.method == "sft" or config.warm_start.steps
+    return replace(
+        config,
+        method="skill_sd" if hinted else "sft" if supervised else "grpo",
+        steps=0,
+        profile=False,
+        grpo=default.grpo,
+        teacher=TeacherConfig(acts=hinted, max_hint_tokens=config.teacher.max_hint_tokens),
+        skills=SkillsConfig(writer="none", per=config.skills.per),
+        endpoint=default.endpoint,
+        **reset("rollout", "tasks", "group_size", "temperature", "refills"),
+        **reset("optimizer", "learning_rate", "minibatches", "epochs"),
+        **reset("eval", "every"),
+    )
+
+
+def _is_new(path: epath.Path) -> bool:
+    return (path / _COPYING).exists() or not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
+def _is_finished(config: Config, path: epath.Path) -> bool:
+    if not folder.is_run(path) or folder.read_config(path) != config or not (path / "report.html").exists():
+        return False
+    ends = [("base", 0), ("warm_start", config.warm_start.steps), (config.method, config.steps)]
+    end = next((end for end in reversed(ends) if end[1]), ends[0])
+    return any((row["stage"], row.get("trained_steps")) == end for row in Run(path).evals)
+
+
+def _train(config: Config, path: epath.Path, title: str, display: Display) -> None:
+    if all(hosts.gather(_is_finished(config, path))):
+        return
+    display.say(f"\n{title}", "bold")
+    train(config, path)
+    gc.collect()  # Cycles would hold this run's weights while the next one loads its own.
+
+
+def _branch(source: epath.Path, target: epath.Path, config: Config) -> None:
+    """Makes `target` the folder that `config` would have left if stopped before its method."""
+    with storage.writing(target):
+        if target.exists():
+            target.rmtree()
+        storage.replace(target / _COPYING, "")
+        for name in ("model", "episodes", "checkpoints", "metrics.jsonl", "evals.jsonl"):
+            if (source / name).exists():
+                _copy(source / name, target / name, link=name == "checkpoints")
+        header = folder.read_header(source) | {"config": dataclasses.asdict(config)}
+        storage.write_document(target / "config.json", header)
+        (target / _COPYING).unlink()
+
+
+def _copy(source: epath.Path, target: epath.Path, link: bool) -> None:
+    """Only files that never change may be linked."""
+    if source.is_dir():
+        target.mkdir(exist_ok=True)
+        for child in source.iterdir():
+            _copy(child, target / child.name, link)
+        return
+    if link and not storage.is_remote(source):
+        with contextlib.suppress(OSError):  # Some file systems have no hard links.
+            return os.link(source, target)
+    source.copy(target)
+
+
+def _tabulate(arms: dict[str, list[epath.Path]], baseline: str, workdir: epath.Path) -> str:
+    comparison = compare({name: [Run(path) for path in paths] for name, paths in arms.items()}, baseline)
+    storage.write_document(workdir / "comparison.json", dataclasses.asdict(comparison))
+    write_report([path for paths in arms.values() for path in paths], workdir / "report.html", baseline)
+    return format_table(comparison)

@@ -1,0 +1,131 @@
+import json
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+
+from agent_rl import studies
+from agent_rl.commands import main
+from agent_rl.training import models, study
+from agent_rl.training.run import train
+from tests import small
+
+BASE = {"warm_start__steps": 2, "eval__test_tasks": 3, "eval__validation_tasks": 2, "sft__skill_share": 0.5}
+ARMS = {"lambda_0": {"teacher.weight": 0}, "other": {"grpo.objective": "cispo", "rollout.tasks": 3}}
+
+
+def study_file(folder, **values):
+    small.config_file(folder, **BASE)
+    path = folder / "study.py"
+    values = {"base": "small.json", "arms": ARMS, "seeds": [0], "baseline": "lambda_0"} | values
+    path.write_text(f"def get_config():\n    return {values!r}\n")
+    return str(path)
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The folders that the study trains in, in order."""
+    folders = []
+    monkeypatch.setattr(study, "train", lambda config, path: (folders.append(path), train(config, path)))
+    return folders
+
+
+def test_a_shared_arm_equals_a_run_alone_and_the_study_resumes(tmp_path, trained, capsys, monkeypatch):
+    workdir = tmp_path / "study"
+    command = ["compare", f"--config={study_file(tmp_path)}", f"--workdir={workdir}"]
+    with monkeypatch.context() as patch:
+        patch.setattr(study.storage, "write_document", interrupting(study.storage.write_document, "other"))
+        assert main(command) == 130
+    assert main(command) == 0
+    assert [path.parent.name for path in trained] == [".shared", "lambda_0", "other"]
+    assert "Minus lambda_0" in capsys.readouterr().out
+    assert json.loads((workdir / "comparison.json").read_text())["baseline"] == "lambda_0"
+    assert "other" in (workdir / "report.html").read_text()
+
+    alone, arm = tmp_path / "alone", workdir / "other" / "seed_0"
+    train(small.config(**BASE, grpo__objective="cispo", rollout__tasks=3), alone)
+    for name in ("metrics.jsonl", "evals.jsonl", "config.json"):
+        read = small.rows if name.endswith("l") else lambda folder, name: (folder / name).read_text()
+        assert read(arm, name) == read(alone, name)
+    np.testing.assert_array_equal(
+        *(small.flat(models.load_model(run, step="last").variables) for run in (arm, alone))
+    )
+
+    trained.clear()
+    arrays = len(jax.live_arrays())
+    assert main(command) == 0
+    assert not trained
+    assert main([*command, "--config.steps=3"]) == 0
+    assert [small.rows(path)[-1]["step"] for path in trained] == [3, 3]
+    assert len(jax.live_arrays()) <= arrays
+    assert main([*command, "--config.optimizer.learning_rate=0.5"]) == 2
+    assert "optimizer.learning_rate was" in capsys.readouterr().err
+
+
+def interrupting(write, arm):
+    def write_document(path, document):
+        if arm in pathlib.Path(path).parts:
+            raise KeyboardInterrupt
+        write(path, document)
+
+    return write_document
+
+
+def test_a_study_goes_seed_by_seed(tmp_path, trained):
+    path = study_file(tmp_path, seeds=[4, 1])
+    flags = ["--config.steps=0", "--config.warm_start.steps=0"]
+    assert main(["compare", f"--config={path}", f"--workdir={tmp_path / 'study'}", *flags]) == 0
+    arms = ["/".join(path.parts[-2:]) for path in trained if path.parent.name != ".shared"]
+    assert arms == ["lambda_0/seed_4", "other/seed_4", "lambda_0/seed_1", "other/seed_1"]
+    assert len(trained) == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "shared"),
+    [
+        ({"method": "grpo", "steps": 9, "optimizer__learning_rate": 0.5}, True),
+        ({"method": "opd", "teacher__model": "big"}, True),
+        ({"method": "sft"}, True),
+        ({"teacher__acts": True}, False),
+        ({"seed": 1}, False),
+        ({"skills__per": "task"}, False),
+        ({"optimizer__b1": 0.5}, False),
+        ({"rollout__max_turns": 2}, False),
+        ({"warm_start__learning_rate": 0.5}, False),
+    ],
+)
+def test_what_is_shared(change, shared):
+    configs = small.config(**BASE), small.config(**BASE | change)
+    assert (study.shared_config(configs[0]) == study.shared_config(configs[1])) == shared
+
+
+def test_an_arms_keys_come_after_the_flags():
+    runs = studies.resolve("quickstart", ["--config.teacher.weight=0.5"]).runs
+    assert {arm: config.teacher_weight for arm, config in runs[2].items()} == {"skill_sd": 0.5, "lambda_0": 0}
+    assert all(studies.resolve(name).runs for name in studies.study_files())
+
+
+@pytest.mark.parametrize(
+    ("values", "flags", "message"),
+    [
+        ({"arms": {"a": {"teacher.wieght": 0}}, "baseline": "a"}, [], "In the arm a"),
+        ({"arms": {"../a": {}}}, [], "names a folder"),
+        ({"arms": ["a"]}, [], "map names to changes"),
+        ({"baseline": "lambda0"}, [], "lambda_0"),
+        ({"seeds": [1, 1]}, [], "different whole numbers"),
+        ({"seeds": 3}, [], "different whole numbers"),
+        ({"seed": [3]}, [], "seeds"),
+        ({}, ["--config.seed=3"], "Change `seeds`"),
+        ({}, ["--config.eval.test_tasks=0"], "no test"),
+        ({}, ["--config=tiny"], "quickstart"),
+        ({}, ["--config=configs/tiny.py"], "is no study"),
+    ],
+)
+def test_a_bad_study_is_refused_before_anything_runs(tmp_path, capsys, values, flags, message):
+    workdir = tmp_path / "study"
+    assert (
+        main(["compare", f"--config={study_file(tmp_path, **values)}", f"--workdir={workdir}", *flags]) == 2
+    )
+    assert message in capsys.readouterr().err
+    assert not workdir.exists()
