@@ -25,7 +25,7 @@ def _steps(episode: Episode, arguments: bool) -> Iterator[tuple[str, str | None]
             done = [(action.text, action.text, None)]
         for (exact, shown, malformed), answer in zip(done, [*answers, *[""] * len(done)], strict=False):
             if malformed or _ERROR.match(answer):
-                yield _quote(shown), f'gave "{_quote(answer or malformed or "")}"'
+                yield _quote(shown), f'gave "{_quote(answer or malformed or "").rstrip(".")}"'
             else:
                 yield _quote(shown), "was repeated to no effect" if (exact, answer) == last else None
             last = exact, answer
