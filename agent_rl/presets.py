@@ -62,7 +62,7 @@ def load_config(name_or_file: str | os.PathLike, overrides: Sequence[str] = ()) 
 def resolve(source: Any, overrides: Sequence[str] = ()) -> Config:
     """The checked config for a preset name, a file, a ConfigDict or a mapping."""
     if isinstance(source, str | os.PathLike):
-        source = _read(os.fspath(source))
+        source = read(os.fspath(source))
     if isinstance(source, Config):
         source = dataclasses.asdict(source)
     if isinstance(source, config_dict.ConfigDict):
@@ -100,7 +100,8 @@ def preset_files() -> dict[str, pathlib.Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def _read(name: str) -> Any:
+def read(name: str) -> Any:
+    """What a preset or a config file holds, unchecked."""
     path = epath.Path(preset_files().get(name, name))
     if not path.exists() or path.is_dir():
         if path.suffix or "/" in name:

@@ -1,12 +1,16 @@
 """Settings of the whole process, made once before the first device call."""
 
+import ctypes
 import functools
 import os
 import pathlib
+import platform
 
 import jax
 
 from agent_rl import hosts
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 @functools.cache
@@ -17,3 +21,11 @@ def start() -> None:
         home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "agent_rl" / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise each large array is faulted in anew, which takes a fifth of an update on a CPU."""
+    for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        ctypes.CDLL(None).mallopt(setting, value)
