@@ -1,18 +1,83 @@
-"""What the hosts of a pod tell each other. Every host must make the same calls in the same order."""
+"""What the hosts of a pod tell each other. Every host must make the same calls in the same order.
 
+Messages go through the key-value store of `jax.distributed`. Device collectives would time out while a
+host waits for a slow environment, and could not carry the news that a host has failed.
+"""
+
+import contextlib
+import dataclasses
 import json
-from collections.abc import Callable
-from typing import Any
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
+from jax._src import distributed  # The store has no public name.
 
 from agent_rl.errors import UsageError
 
+GRACE_SECONDS = 15.0
+"""How long a host may go on after another has failed, before its process is ended."""
+_JOIN_SECONDS = 900
+_FOREVER_MS = 2**31 - 1
+_POLL_SECONDS = 0.5
+
+
+@dataclasses.dataclass
+class _Place:
+    """Where this host is in the conversation. A failure that all hosts survive starts a new one."""
+
+    conversation: int = 0
+    sent: int = 0
+    watched: bool = False
+
+    def key(self, topic: int | str, host: int | str = "") -> str:
+        return f"agent_rl/{self.conversation}/{topic}/{host}"
+
+
+_place = _Place()
+
 
 def connect() -> None:
-    """Joins the job's other processes, if it has any."""
+    """Joins the other hosts if `AGENT_RL_COORDINATOR` is set, unless the program has joined them itself."""
+    coordinator = os.environ.get("AGENT_RL_COORDINATOR")
+    if not coordinator or jax.distributed.is_initialized():
+        return
+    arguments = {} if coordinator == "auto" else _named_cluster(coordinator)
+    jax.config.update("jax_enable_preemption_service", False)  # Its handler would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(initialization_timeout=_JOIN_SECONDS, **arguments)
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"Cannot join the other hosts with AGENT_RL_COORDINATOR={coordinator}: {error}"
+        ) from error
+
+
+def _named_cluster(coordinator: str) -> dict[str, Any]:
+    address = re.fullmatch(r"(\S+):(\d{1,5})", coordinator)
+    if not address or not 0 < int(address[2]) < 2**16:
+        raise UsageError(
+            f"AGENT_RL_COORDINATOR is {coordinator!r}. Give the first host's NAME:PORT, or auto."
+        )
+    count, index = (os.environ.get(name, "") for name in ("AGENT_RL_HOST_COUNT", "AGENT_RL_HOST_INDEX"))
+    if not (count.isdecimal() and index.isdecimal() and int(index) < int(count)):
+        raise UsageError(
+            f"AGENT_RL_HOST_COUNT is {count!r} and AGENT_RL_HOST_INDEX is {index!r}. Set the first to the "
+            "number of hosts, and the second to this host's number, counted from 0."
+        )
+    return {
+        "coordinator_address": coordinator,
+        "num_processes": int(count),
+        "process_id": int(index),
+        "cluster_detection_method": "deactivate",
+        "coordinator_bind_address": coordinator if address[1] in ("127.0.0.1", "localhost") else None,
+    }
 
 
 def is_first() -> bool:
@@ -21,14 +86,25 @@ def is_first() -> bool:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every host's JSON value, by host."""
+    """Every host's JSON value, by host. It waits for the slowest, however long that takes."""
     if jax.process_count() == 1:
         return [value]
-    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    lengths = multihost_utils.process_allgather(np.int32(len(data)))
-    padded = np.pad(data, (0, (1 << int(lengths.max()).bit_length()) - len(data)))
-    rows = multihost_utils.process_allgather(padded)
-    return [json.loads(row[:length].tobytes()) for row, length in zip(rows, lengths, strict=True)]
+    topic, values = _place.sent, []
+    _send({"value": value})
+    for host in range(jax.process_count()):
+        data = _store().blocking_key_value_get_bytes(_place.key(topic, host), _FOREVER_MS)
+        message = json.loads(zlib.decompress(data))
+        if "failure" in message:
+            raise _OtherHostFailed(message["failure"])
+        values.append(message["value"])
+    if topic:  # Whoever has sent this message has read the one before.
+        _store().key_value_delete(_place.key(topic - 1, jax.process_index()))
+    return values
+
+
+def wait() -> None:
+    """Waits for all hosts. It belongs between work that takes each its own time and a device collective."""
+    gather(None)
 
 
 def on_first(action: Callable[[], Any]) -> None:
@@ -44,3 +120,85 @@ def on_first(action: Callable[[], Any]) -> None:
         problem = str(error)
     if problem := gather(problem)[0]:
         raise UsageError(problem)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """A block that all hosts leave together. If one raises, the others raise at their next exchange.
+
+    A host that is inside a collective cannot be interrupted. So unless all have left the block within
+    `GRACE_SECONDS` of a failure, each prints the cause and ends its process.
+    """
+    if jax.process_count() == 1 or _place.watched:
+        yield
+        return
+    left = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(left,), name="hosts", daemon=True)
+    watcher.start()
+    _place.watched, failure = True, None
+    try:
+        yield
+        wait()
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        left.set()
+        watcher.join()
+        _place.watched = False
+        if failure:
+            _fail(failure)
+
+
+class _OtherHostFailed(UsageError):
+    pass
+
+
+def _store() -> Any:
+    return distributed.global_state.client
+
+
+def _send(message: dict[str, Any]) -> None:
+    data = zlib.compress(json.dumps(message).encode(), 1)
+    _store().key_value_set_bytes(_place.key(_place.sent, jax.process_index()), data)
+    _place.sent += 1
+
+
+def _failures() -> list[str]:
+    return [json.loads(text) for _, text in _store().key_value_dir_get(_place.key("failed"))]
+
+
+def _deadline() -> float:
+    """The first host goes last: it serves the store, and JAX ends the others as soon as that is gone."""
+    return time.monotonic() + GRACE_SECONDS + (3 if is_first() else 0)
+
+
+def _watch(left: threading.Event) -> None:
+    while not left.wait(_POLL_SECONDS):
+        if (failures := _failures()) and not left.wait(_deadline() - time.monotonic()):
+            _end_process(f"Error: {failures[0]}")
+
+
+def _fail(error: BaseException) -> None:
+    """Tells the other hosts, and returns once they have all failed too."""
+    expected = isinstance(error, UsageError)
+    cause = str(error) if expected else traceback.format_exception_only(error)[-1].strip()
+    news = cause if isinstance(error, _OtherHostFailed) else f"Host {jax.process_index()} stopped: {cause}"
+    deadline = _deadline()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # The store may have gone with its host.
+        _send({"failure": news})
+        _store().key_value_set(_place.key("failed", jax.process_index()), json.dumps(news))
+        while time.monotonic() < deadline:
+            if len(_failures()) == jax.process_count():
+                _place.conversation, _place.sent = _place.conversation + 1, 0
+                return
+            time.sleep(_POLL_SECONDS)
+    report = f"Error: {error}\n" if expected else "".join(traceback.format_exception(error))
+    _end_process(f"{report}Another host is busy or has died, so this one ends without it.")
+
+
+def _end_process(message: str) -> NoReturn:
+    """An ordinary exit would wait for the other hosts."""
+    sys.stdout.flush()
+    print(message, file=sys.stderr, flush=True)
+    os._exit(1)

@@ -3,17 +3,19 @@
 import dataclasses
 import importlib.util
 import os
-import tempfile
+import struct
+import time
 from collections.abc import Sequence
 from typing import Any
 
-import tensorboardX
 from etils import epath
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import masked_crc32c
 
 from agent_rl import hosts, seeds
 from agent_rl.config import Config
 from agent_rl.errors import UsageError
-from agent_rl.training import storage
+from agent_rl.training import folder, storage
 
 _PLACE = ("step", "temperature", "trained_steps")
 
@@ -26,60 +28,85 @@ def check_installed(config: Config) -> None:
 
 
 class Boards:
-    """The event file is written anew from the logs at each start, so a resumed run shows no step twice."""
+    """The event file is written anew from the logs at each start, so a resumed run shows no step twice.
+
+    tensorboardX's own writer is not used: it appends, and from a thread where a full disk goes unnoticed.
+    """
 
     def __init__(self, workdir: epath.Path, config: Config, logged: Sequence[dict[str, Any]]):
-        self._config, self._target = config, workdir / "tensorboard"
-        self._writer = self._wandb = self._staging = None
+        self._config, self._wandb = config, None
+        self._file = workdir / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.agent_rl"
+        self._unwritten: list[bytes] = []
         if not hosts.is_first():
             return
-        with storage.writing(self._target):
-            self._target.rmtree(missing_ok=True)
-            self._staging = tempfile.TemporaryDirectory() if storage.is_remote(workdir) else None
-            local = self._staging.name if self._staging else os.fspath(self._target)
-            self._writer = tensorboardX.SummaryWriter(local, flush_secs=10)
-        for row in logged:
-            self.log(row)
+        with storage.writing(self._file.parent):
+            self._file.parent.rmtree(missing_ok=True)
+        events = b"".join(_event(*self._scalars(row)) for row in logged)
+        storage.replace(self._file, _record(Event(file_version="brain.Event:2")) + events)
         if config.records.wandb_project:
-            import wandb
-
-            self._wandb = wandb.init(
-                project=config.records.wandb_project,
-                name=workdir.name,
-                id=f"{seeds.derive(str(workdir), repr(dataclasses.replace(config, steps=0))):016x}",
-                resume="allow",
-                config=dataclasses.asdict(config),
-                dir=local,
-            )
-            self._wandb.define_metric("*", step_metric="step")
+            self._wandb = _start_wandb(workdir, config)
 
     def log(self, row: dict[str, Any]) -> None:
-        """The stages follow each other on one axis."""
-        if not self._writer:
+        if not hosts.is_first():
             return
-        step = row["step"] + (0 if row["stage"] in ("base", "warm_start") else self._config.warm_start.steps)
-        section = f"{row['split']}_t{row['temperature']:g}" if "split" in row else row["stage"]
-        scalars = {
-            f"{section}/{k}": v for k, v in row.items() if isinstance(v, int | float) and k not in _PLACE
-        }
-        for tag, value in scalars.items():
-            self._writer.add_scalar(tag, value, step)
+        step, scalars = self._scalars(row)
+        self._unwritten.append(_event(step, scalars))
+        if not storage.is_remote(self._file):
+            self.upload()
         if self._wandb:
             self._wandb.log({**scalars, "step": step})
 
     def upload(self) -> None:
-        """An object store cannot be appended to, so it gets the whole file at each checkpoint."""
-        if self._writer and self._staging:
-            self._writer.flush()
-            with storage.writing(self._target):
-                for path in epath.Path(self._staging.name).glob("events.*"):
-                    (self._target / path.name).write_bytes(path.read_bytes())
+        """An object store takes only the whole file, so it gets the new rows at each checkpoint."""
+        events, self._unwritten = b"".join(self._unwritten), []
+        if events:
+            storage.append(self._file, events)
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        try:
             self.upload()
-        if self._wandb:
-            self._wandb.finish()
-        if self._staging:
-            self._staging.cleanup()
+        finally:
+            if self._wandb:
+                self._wandb.finish()
+
+    def _scalars(self, row: dict[str, Any]) -> tuple[int, dict[str, float]]:
+        """The stages follow each other on one axis."""
+        step = row["step"] + (0 if row["stage"] in ("base", "warm_start") else self._config.warm_start.steps)
+        section = f"{row['split']}_t{row['temperature']:g}" if "split" in row else row["stage"]
+        return step, {
+            f"{section}/{k}": v for k, v in row.items() if isinstance(v, int | float) and k not in _PLACE
+        }
+
+
+def _event(step: int, scalars: dict[str, float]) -> bytes:
+    values = [{"tag": tag, "simple_value": float(value)} for tag, value in scalars.items()]
+    return _record(Event(step=step, summary={"value": values}))
+
+
+def _record(event: Any) -> bytes:
+    """A TFRecord: the length and the data, each followed by its checksum."""
+    event.wall_time = time.time()
+    data = event.SerializeToString()
+    parts = (struct.pack("<Q", len(data)), data)
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+def _start_wandb(workdir: epath.Path, config: Config) -> Any:
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=config.records.wandb_project,
+            name=workdir.name,
+            id=f"{seeds.derive(str(workdir), repr(folder.identity(config))):016x}",
+            resume="allow",
+            config=dataclasses.asdict(config),
+            dir=None if storage.is_remote(workdir) else os.fspath(workdir),
+        )
+    except wandb.Error as error:
+        raise UsageError(
+            f"Weights & Biases did not start: {error} Run `wandb login`, set WANDB_MODE=offline, or unset "
+            "records.wandb_project."
+        ) from error
+    run.define_metric("*", step_metric="step")
+    return run

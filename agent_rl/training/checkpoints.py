@@ -1,7 +1,10 @@
 """Checkpoints: Orbax arrays, then a `state.json` whose presence marks them complete."""
 
+import contextlib
 import dataclasses
+import json
 import re
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,6 +46,10 @@ def _checksum(tree: Any) -> jax.Array:
     return jnp.stack([jnp.sum(x, dtype=jnp.uint32) for x in words]).sum()
 
 
+def _crc32(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state).encode())
+
+
 def _checkpointer() -> Any:
     # Weights barely compress, and trying takes longer than writing them.
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
@@ -63,31 +70,43 @@ class Checkpoints:
         )
 
     def save(self, name: Mark | str, arrays: dict[str, Any], state: dict[str, Any]) -> None:
+        """Every host must call it. A save that fails gives its space back."""
         path = self.folder / str(name)
+        hosts.on_first(lambda: self._remove(path))
         checksums = {key: int(_checksum(tree)) for key, tree in arrays.items()}
         dtypes = {key: jax.tree.leaves(tree)[-1].dtype.name for key, tree in arrays.items()}
-        hosts.on_first(lambda: self._remove(path))
         try:
             with _checkpointer() as checkpointer:
                 checkpointer.save(path / "arrays", args=ocp.args.PyTreeSave(arrays))
+        except jax.errors.JaxRuntimeError:
+            raise
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            with contextlib.suppress(UsageError):
+                self._remove(path)
             with storage.writing(path):
                 raise OSError(_gist(error)) from error
         document = {**state, "checksums": checksums, "dtypes": dtypes}
-        hosts.on_first(lambda: storage.write_document(path / "state.json", document))
+        hosts.on_first(
+            lambda: storage.write_document(path / "state.json", document | {"crc32": _crc32(document)})
+        )
 
     def state(self, name: Mark | str) -> dict[str, Any]:
         try:
-            return storage.read_document(self.folder / str(name) / "state.json")
+            document = storage.read_document(self.folder / str(name) / "state.json")
         except UsageError:
             raise
         except (ValueError, OSError) as error:
             raise self._damaged(name, f"state.json: {error}") from error
+        state = {key: value for key, value in document.items() if key not in ("format_version", "crc32")}
+        if "checksums" not in state or ("crc32" in document and document["crc32"] != _crc32(state)):
+            raise self._damaged(name, "the checksum of its state.json differs")
+        return state
 
     def restore(self, name: Mark | str, like: dict[str, Any]) -> dict[str, Any]:
         """The trees that `like` names, with its shardings. They may have been saved on any other mesh."""
         checksums = self.state(name)["checksums"]
         placement = ocp.checkpoint_utils.construct_restore_args(like)
+        hosts.wait()
         try:
             with _checkpointer() as checkpointer:
                 request = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)

@@ -1,22 +1,20 @@
-"""The run folder: its config, its lock and its logs. Only the first host writes."""
+"""The run folder: its config, its lock and its logs. The first host writes, and the others wait for it."""
 
 import dataclasses
 import importlib.metadata
 import json
-import os
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import filelock
 from etils import epath
 
 from agent_rl import hosts, presets
 from agent_rl.config import Config
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
-from agent_rl.training import storage
+from agent_rl.training import locks, storage
 from agent_rl.training.checkpoints import Mark
 
 Row = dict[str, Any]
@@ -29,6 +27,18 @@ MAY_CHANGE = (
 """Keys, and sections, that change how a run is carried out but not what it is."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 _EPISODES = re.compile(r"(?P<stage>\w+)-(?P<split>train|validation)-(?P<step>\d+)\.jsonl")
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """The keys and values that a run must keep."""
+    values = presets.flatten(dataclasses.asdict(config))
+    return {key: value for key, value in values.items() if not key.startswith(MAY_CHANGE)}
+
+
+def _agree(value: Any, what: str, cure: str) -> None:
+    values = hosts.gather(value)
+    if others := [host for host, other in enumerate(values) if other != values[0]]:
+        raise UsageError(f"Host {others[0]} and host 0 see different {what}. {cure}")
 
 
 def is_run(path: epath.Path) -> bool:
@@ -54,50 +64,69 @@ class RunFolder:
 
     def __init__(self, workdir: epath.PathLike, config: Config):
         self.path, self._config = storage.absolute(workdir), config
-        self._lock = (
-            None if storage.is_remote(self.path) else filelock.FileLock(os.fspath(self.path / ".lock"))
-        )
+        self._lock = locks.Lease(self.path) if storage.is_remote(self.path) else locks.DiskLock(self.path)
         self.metrics: list[Row] = []
         self.evals: list[Row] = []
-        hosts.on_first(self._claim)
+        _agree(dataclasses.asdict(config), "configs", "Give every host the same command and files.")
+        try:
+            hosts.on_first(self._claim)
+            self._check_shared()
+        except BaseException:
+            self.close()
+            raise
 
     def begin(self, tasks: str, resumed: Mark) -> None:
         """Records the config and the `tasks` digest, and drops what was logged after `resumed`."""
+        _agree(tasks, "tasks", "Give every host the same task files, and generate tasks from a fixed seed.")
         hosts.on_first(lambda: self._begin(tasks))
+        self._check_shared()
         self.metrics, self.evals = (
             self._rows_until(name, resumed) for name in ("metrics.jsonl", "evals.jsonl")
         )
-        hosts.on_first(lambda: self._rewind(resumed))
+        hosts.wait()
+        self.write(lambda: self._rewind(resumed))
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.release(force=True)
+        self._lock.release()
+
+    def write(self, action: Callable[[], Any]) -> None:
+        """Runs `action` on the first host, if the folder is still this run's. Every host must call it."""
+
+        def locked() -> None:
+            self._lock.hold()
+            with storage.writing(self.path):
+                action()
+
+        hosts.on_first(locked)
 
     def log_step(self, row: Row) -> None:
         self.metrics.append(row)
-        if hosts.is_first():
-            storage.append(self.path / "metrics.jsonl", storage.json_line(row))
+        self.write(lambda: storage.append(self.path / "metrics.jsonl", storage.json_line(row)))
 
     def log_evals(self, rows: Sequence[Row]) -> None:
         """The rows of one evaluation appear together or not at all."""
         self.evals += rows
-        if hosts.is_first():
-            storage.replace(self.path / "evals.jsonl", "".join(map(storage.json_line, self.evals)))
+        self.write(lambda: self._replace_log("evals.jsonl", self.evals))
 
     def log_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
         """Stores episodes with their temperatures. Of all but the tests, only the latest stay."""
-        keep = self._config.records.keep_episodes
-        if not hosts.is_first() or not (keep or split == "test"):
-            return
+        if self._config.records.keep_episodes or split == "test":
+            self.write(lambda: self._store_episodes(mark, split, episodes))
+
+    def _store_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
         place = {"stage": mark.stage, "step": mark.step, "split": split}
-        lines = (
-            storage.json_line({**place, "temperature": t, **episode.to_record()}) for t, episode in episodes
-        )
-        storage.replace(
-            self.path / "episodes" / f"{mark.stage}-{split}-{mark.step:06d}.jsonl", "".join(lines)
-        )
-        for _, _, path in [file for file in self._episode_files() if file[1] == split][:-keep]:
+        rows = ({**place, "temperature": t, **episode.to_record()} for t, episode in episodes)
+        self._replace_log(f"episodes/{mark.stage}-{split}-{mark.step:06d}.jsonl", rows)
+        paths = [path for _, kind, path in self._episode_files() if kind == split]
+        for path in paths[: -self._config.records.keep_episodes]:
             path.unlink()
+
+    def _replace_log(self, name: str, rows: Iterable[Row]) -> None:
+        storage.replace(self.path / name, "".join(map(storage.json_line, rows)))
+
+    def _check_shared(self) -> None:
+        cure = "Use a workdir on gs://, or on a file system that all hosts mount."
+        _agree((self.path / "config.json").exists(), f"files in {self.path}", cure)
 
     def _episode_files(self) -> list[tuple[tuple[int, int], str, epath.Path]]:
         folder = self.path / "episodes"
@@ -108,8 +137,9 @@ class RunFolder:
 
     def _claim(self) -> None:
         """Refuses a folder that holds anything but this run, or that another process is training in."""
-        if not self.path.exists():
-            return
+        with storage.writing(self.path):
+            if not self.path.exists():
+                return
         if not self.path.is_dir():
             raise UsageError(f"The workdir {self.path} is a file. Name a folder.")
         if not (self.path / "config.json").exists():
@@ -118,32 +148,17 @@ class RunFolder:
                     f"The workdir {self.path} holds other files and no run. Choose an empty folder."
                 )
             return
-        old, new = (presets.flatten(dataclasses.asdict(c)) for c in (read_config(self.path), self._config))
-        changes = [
-            f"{key} was {old[key]!r} and is now {new[key]!r}"
-            for key in new
-            if old[key] != new[key] and not key.startswith(MAY_CHANGE)
-        ]
+        old, new = identity(read_config(self.path)), identity(self._config)
+        changes = [f"{key} was {old[key]!r} and is now {new[key]!r}" for key in new if old[key] != new[key]]
         if changes:
             raise UsageError(
                 f"{self.path} holds a run with another config: {'; '.join(changes[:5])}. Choose a new "
                 f"workdir, or resume with --config={self.path / 'config.json'}."
             )
-        self._acquire()
-
-    def _acquire(self) -> None:
-        if self._lock:
-            with storage.writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                try:
-                    self._lock.acquire(blocking=False)
-                except filelock.Timeout:
-                    raise UsageError(
-                        f"Another process is training in {self.path}. Stop it, or choose another workdir."
-                    ) from None
+        self._lock.hold()
 
     def _begin(self, tasks: str) -> None:
-        self._acquire()
+        self._lock.hold()
         self._claim()  # Another run may have begun and ended here while this one was setting up.
         if is_run(self.path) and read_header(self.path)["tasks"] != tasks:
             raise UsageError(
@@ -161,15 +176,15 @@ class RunFolder:
         for line in path.read_bytes().splitlines() if path.exists() else ():
             try:
                 row = json.loads(line)
-            except ValueError:  # A kill cut it short.
+                if Mark(row["stage"], row.get("trained_steps", row["step"])).order <= mark.order:
+                    rows.append(row)
+            except (ValueError, KeyError, TypeError):  # A kill or a full disk cut it short.
                 continue
-            if Mark(row["stage"], row.get("trained_steps", row["step"])).order <= mark.order:
-                rows.append(row)
         return rows
 
     def _rewind(self, mark: Mark) -> None:
         for name, rows in (("metrics.jsonl", self.metrics), ("evals.jsonl", self.evals)):
-            storage.replace(self.path / name, "".join(map(storage.json_line, rows)))
+            self._replace_log(name, rows)
         for order, _, path in self._episode_files():
             if order > mark.order:
                 path.unlink()

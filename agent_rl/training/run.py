@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-import os
+import pathlib
 import signal
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -44,25 +45,50 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Env] | None =
         config = dataclasses.replace(config, env=dataclasses.replace(config.env, name=name))
     runtime.start()
     display = Display()
-    with contextlib.ExitStack() as stack:
+    with _Sigterm() as sigterm, hosts.together(), contextlib.ExitStack() as stack:
+        if jax.process_count() > 1:  # A lone host has nothing to save yet, and nobody to leave waiting.
+            sigterm.listen()
         parts = set_up(config, workdir, env, display, stack)
+        sigterm.listen()
         boards = Boards(parts.folder.path, config, parts.folder.metrics + parts.folder.evals)
         stack.callback(boards.close)
-        return _Loop(parts, display, boards, stack.enter_context(_sigterm())).run()
+        with contextlib.suppress(_Stopped):
+            return _Loop(parts, display, boards, sigterm).run()
+    raise SystemExit(0)
+
+
+class _Stopped(Exception):
+    """All hosts have agreed to stop, and everything is saved."""
+
+
+class _Sigterm(contextlib.ExitStack):
+    """Notes SIGTERM from `listen` until it is closed. Only the main thread can listen."""
+
+    _received = False
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_received", True))
+            self.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL if before is None else before)
+
+    def on_any_host(self) -> bool:
+        return any(hosts.gather(self._received))
 
 
 class _Loop:
-    def __init__(self, parts: Parts, display: Display, boards: Boards, terminated: threading.Event):
+    def __init__(self, parts: Parts, display: Display, boards: Boards, sigterm: _Sigterm):
         self.config, self.folder, self.checkpoints = parts.config, parts.folder, parts.checkpoints
         self.parts, self.learner = parts, parts.learner
-        self.display, self.boards, self.terminated = display, boards, terminated
+        self.display, self.boards, self.sigterm = display, boards, sigterm
 
     def run(self) -> list[Row]:
         resumed = self.parts.resumed
+        self.stop_if_asked(resumed)
         if resumed == START:
             self.test(START, START)
         else:
             self.display.say(f"Resuming from step {resumed.step} of {resumed.stage}.")
+            self.prune()
         for stage in self.parts.stages:
             end = Mark(stage.name, stage.steps)
             if end.order > resumed.order:
@@ -74,6 +100,7 @@ class _Loop:
 
     def train_stage(self, stage: Stage, done: int) -> None:
         config = self.config
+        self.stop_if_asked(Mark(stage.name, done))
         self.learner.begin_stage(stage.source.snapshots)
         best = self.restore(stage, Mark(stage.name, done)) if done else None
         with self.display.stage(stage.name, done, stage.steps):
@@ -89,12 +116,18 @@ class _Loop:
                     score = self.validate(mark)
                     if improved := best is None or score >= best["score"]:
                         best = {"step": step, "score": score}
-                stopping = any(hosts.gather(self.terminated.is_set()))
+                stopping = self.sigterm.on_any_host()
                 if last or improved or stopping or step % config.records.checkpoint_every == 0:
                     self.save(mark, {"best": best, "source": stage.source.state()})
                 if stopping:
-                    self.display.say(f"Stopped by SIGTERM after step {step}. The same command resumes.")
-                    raise SystemExit(0)
+                    self.stop_if_asked(mark)
+
+    def stop_if_asked(self, saved: Mark) -> None:
+        if self.sigterm.on_any_host():
+            self.display.say(
+                f"Stopped by SIGTERM at step {saved.step} of {saved.stage}. The same command resumes."
+            )
+            raise _Stopped
 
     def step(self, stage: Stage, mark: Mark) -> None:
         meter = Meter()
@@ -168,11 +201,16 @@ class _Loop:
         return rows
 
     def save(self, mark: Mark, state: dict[str, Any]) -> None:
-        if self.parts.library and mark.stage == self.config.method and hosts.is_first():
-            storage.write_document(self.folder.path / "skills.json", to_document(self.parts.library.bank))
+        library = self.parts.library if mark.stage == self.config.method else None
+        if library:
+            path = self.folder.path / "skills.json"
+            self.folder.write(lambda: storage.write_document(path, to_document(library.bank)))
         self.checkpoints.save(mark, self.learner.state, state)
-        hosts.on_first(lambda: self.checkpoints.prune(self.config.records.keep_checkpoints))
-        self.boards.upload()
+        self.prune()
+        self.folder.write(self.boards.upload)
+
+    def prune(self) -> None:
+        self.folder.write(lambda: self.checkpoints.prune(self.config.records.keep_checkpoints))
 
     def restore(self, stage: Stage, mark: Mark) -> dict[str, Any] | None:
         """Restores all but the weights, which set-up did. Returns the best validation so far."""
@@ -184,12 +222,21 @@ class _Loop:
         stage.source.restore(state["source"])
         return state["best"]
 
-    def profiling(self, wanted: bool) -> contextlib.AbstractContextManager:
-        return (
-            jax.profiler.trace(os.fspath(self.folder.path / "profile"))
-            if wanted
-            else contextlib.nullcontext()
-        )
+    @contextlib.contextmanager
+    def profiling(self, wanted: bool) -> Iterator[None]:
+        """The profiler writes only to a disk. Each host's trace has that host's name."""
+        if not wanted:
+            yield
+            return
+        with tempfile.TemporaryDirectory() as staging:
+            with jax.profiler.trace(staging):
+                yield
+            for path in pathlib.Path(staging).rglob("*"):
+                if path.is_file():
+                    storage.replace(
+                        self.folder.path / "profile" / path.relative_to(staging), path.read_bytes()
+                    )
+        hosts.wait()
 
     def finish(self) -> list[Row]:
         ends = [START, *(Mark(stage.name, stage.steps) for stage in self.parts.stages)]
@@ -211,16 +258,3 @@ class _Loop:
 
 def _abstract(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
-
-
-@contextlib.contextmanager
-def _sigterm() -> Iterator[threading.Event]:
-    """An event that SIGTERM sets. Only the main thread can listen for it."""
-    event = threading.Event()
-    listening = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, lambda *_: event.set()) if listening else None
-    try:
-        yield event
-    finally:
-        if listening:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)

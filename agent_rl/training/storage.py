@@ -1,6 +1,7 @@
 """Whole-file writes and versioned JSON documents, on a disk or in an object store."""
 
 import contextlib
+import importlib.util
 import json
 import math
 import os
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
+from etils.epath import backend
 
 from agent_rl.errors import UsageError
 
@@ -20,43 +22,67 @@ def is_remote(path: epath.Path) -> bool:
 
 
 def absolute(path: epath.PathLike) -> epath.Path:
-    path = epath.Path(path).expanduser()
-    return path if is_remote(path) else epath.Path(os.path.abspath(path))
+    """Every path to a run comes through here before it is read."""
+    if "://" not in os.fspath(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    if not os.fspath(path).startswith("gs://"):
+        raise UsageError(f"{path} is neither on a disk nor on gs://. Mount its store, and name the mount.")
+    if not importlib.util.find_spec("gcsfs"):
+        raise UsageError(f'{path} needs the gcs extra: pip install ".[gcs]" in the checkout.')
+    # gcsfs would keep each listing for ever, and so miss what TensorStore and other hosts write.
+    listings = backend.fsspec_backend.fs(path).dircache
+    listings.use_listings_cache = False
+    listings.clear()
+    return epath.Path(path)
 
 
 @contextlib.contextmanager
 def writing(path: epath.Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except UsageError:
+        raise
+    except Exception if is_remote(path) else OSError as error:  # noqa: B030 (HTTP errors have no one class)
+        cure = "Check the bucket, its quota and" if is_remote(path) else "Free some space or mend"
         raise UsageError(
-            f"Cannot write {path}: {error}. Free some space or mend the permissions; the same command then "
-            "resumes from the last checkpoint."
+            f"Cannot write {path}: {error}. {cure} the permissions; the same command then resumes from the "
+            "last checkpoint."
         ) from error
 
 
-def replace(path: epath.Path, text: str) -> None:
+def replace(path: epath.Path, content: str | bytes) -> None:
     """Readers see the old file or the new one. An object store does that by itself."""
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
         if is_remote(path):
-            path.write_bytes(text.encode())
+            path.write_bytes(_encoded(content))
             return
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.partial")
-        with open(partial, "wb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        try:
+            _write_through(partial, "wb", content)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
-def append(path: epath.Path, text: str) -> None:
+def append(path: epath.Path, content: str | bytes) -> None:
     """An object store cannot append, so there the file is written again."""
-    if is_remote(path):
-        replace(path, (path.read_bytes().decode() if path.exists() else "") + text)
-        return
-    with writing(path), open(path, "ab") as file:
-        file.write(text.encode())
+    with writing(path):
+        if is_remote(path):
+            path.write_bytes((path.read_bytes() if path.exists() else b"") + _encoded(content))
+        else:
+            _write_through(path, "ab", content)
+
+
+def _write_through(path: epath.Path, mode: str, content: str | bytes) -> None:
+    with open(path, mode) as file:
+        file.write(_encoded(content))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _encoded(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
 
 
 def json_line(row: dict[str, Any]) -> str:

@@ -1,0 +1,84 @@
+"""`agent-rl` as one host of a pod on loopback: `python -m tests.training.host train ...`.
+
+`MISHAP` is a JSON object of what befalls this host, each at a step: `{"kill": 3}`.
+"""
+
+import functools
+import json
+import os
+import signal
+import sys
+import time
+
+import jax
+from jax._src.lib import _jax
+
+from agent_rl import commands, hosts
+from agent_rl.rollout.arena import Arena
+from agent_rl.skills.library import Library
+from agent_rl.training import locks, run
+from agent_rl.training.learner import Learner
+
+MISHAP = json.loads(os.environ.get("MISHAP", "{}"))
+now = {"step": None}
+
+
+def before(owner, name):
+    def install(hook):
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: hook(*args) or method(*args, **kwargs))
+
+    return install
+
+
+def due(name):
+    return name in MISHAP and MISHAP[name] == now["step"]
+
+
+@before(run._Loop, "step")
+def note_step(loop, stage, mark):
+    now["step"] = mark.step
+
+
+@before(Arena, "play")
+def while_playing(*_):
+    if due("sleep"):
+        time.sleep(MISHAP["seconds"])
+        del MISHAP["sleep"]
+    for name, number in (("kill", signal.SIGKILL), ("terminate", signal.SIGTERM)):
+        if due(name):
+            os.kill(os.getpid(), number)
+    if due("raise"):
+        raise RuntimeError("the simulator is gone")
+
+
+@before(Learner, "learn")
+def while_the_other_is_in_a_collective(*_):
+    if due("raise_in_update"):
+        raise RuntimeError("out of memory")
+
+
+@before(Library, "close")
+def show_bank(library):
+    print("BANK", json.dumps(library.state()["bank"]))
+
+
+def main():
+    # Gloo would listen on the machine's own address, and JAX has no setting for that.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    hosts.GRACE_SECONDS, locks.RENEW_SECONDS = 4.0, 0.5
+    if "heartbeat" in MISHAP:  # As a user may, with JAX's own SIGTERM handler left on.
+        address = os.environ["AGENT_RL_COORDINATOR"]
+        jax.distributed.initialize(
+            address,
+            2,
+            int(os.environ["AGENT_RL_HOST_INDEX"]),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+            heartbeat_timeout_seconds=MISHAP["heartbeat"],
+        )
+    return commands.main()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
