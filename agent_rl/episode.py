@@ -17,6 +17,33 @@ Tool = dict[str, Any]
 """An OpenAI-style tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
 
+def plain_message(message: Any) -> Message:
+    """A message from outside with only the fields that a model sees, and its content as one text."""
+    roles = ("system", "developer", "user", "assistant", "tool")
+    if not isinstance(message, dict) or message.get("role") not in roles:
+        raise UsageError(f"A message must be an object whose role is one of {', '.join(roles)}.")
+    content = message.get("content") or ""
+    try:
+        parts = [content] if isinstance(content, str) else [part["text"] for part in content]
+        plain: Message = {"role": message["role"].replace("developer", "system"), "content": "\n".join(parts)}
+    except (KeyError, TypeError):
+        raise UsageError(
+            "A message's content must be text or a list of text parts. Leave others out."
+        ) from None
+    kept = {"assistant": ("reasoning_content",), "tool": ("tool_call_id", "name")}.get(plain["role"], ())
+    plain |= {key: str(message[key]) for key in kept if message.get(key)}
+    try:
+        for call in (plain["role"] == "assistant" and message.get("tool_calls")) or ():
+            name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            function = {"name": str(name), "arguments": text}
+            entry = {"id": str(call.get("id") or ""), "type": "function", "function": function}
+            plain.setdefault("tool_calls", []).append(entry)
+    except (KeyError, TypeError):
+        raise UsageError('tool_calls must be a list of {"id", "function": {"name", "arguments"}}.') from None
+    return plain
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     """One problem for an environment."""
@@ -28,6 +55,8 @@ class Task:
     """Tasks of one family can share skills."""
     privileged: str | None = None
     """Text that only a teacher sees, such as the answer."""
+    prefix: list[Message] = dataclasses.field(default_factory=list)
+    """Recorded replies, each followed by its observations. They are replayed before the agent takes over."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +141,8 @@ class Turn:
     """The text of each of `tokens`, for display."""
     teacher_gaps: list[float] = dataclasses.field(default_factory=list)
     """Teacher minus student log-probability of each of `tokens`, where a teacher graded them."""
+    shown: dict[str, Any] | None = None
+    """The `messages` and `tools` that a harness sent, where they are not those of the episode so far."""
 
 
 class End(enum.StrEnum):
@@ -123,6 +154,8 @@ class End(enum.StrEnum):
     ENV_ERROR = "env_error"
     ENV_TIMEOUT = "env_timeout"
     POLICY_ERROR = "policy_error"
+    DIVERGED = "diverged"
+    """The environment did not answer the task's prefix as recorded."""
 
 
 @dataclasses.dataclass
@@ -148,7 +181,7 @@ class Episode:
     @property
     def failed(self) -> bool:
         """Whether something other than the agent broke. Such an episode has no outcome."""
-        return self.end in (End.ENV_ERROR, End.ENV_TIMEOUT, End.POLICY_ERROR)
+        return self.end in (End.ENV_ERROR, End.ENV_TIMEOUT, End.POLICY_ERROR, End.DIVERGED)
 
     @property
     def capped(self) -> bool:

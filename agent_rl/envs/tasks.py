@@ -1,10 +1,13 @@
 """Loads tasks from a generator, a file, tensorflow-datasets or a function, and keeps splits apart."""
 
+import collections
 import contextlib
 import dataclasses
 import hashlib
 import importlib
+import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,14 +19,14 @@ from agent_rl.envs import task_files
 from agent_rl.envs.faults import describe
 from agent_rl.envs.protocol import Env
 from agent_rl.envs.task_files import Row
-from agent_rl.episode import Task
+from agent_rl.episode import Message, Task, plain_message
 from agent_rl.errors import UsageError
 
 MAX_TASKS = 1_000_000
 _FIELDS = ("id", "family", "privileged")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """JSON's fallback for what datasets hold: text as bytes, and NumPy values."""
     if isinstance(value, bytes):
         return value.decode()
@@ -35,7 +38,22 @@ def _plain(value: Any) -> Any:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_plain).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()
+
+
+def _is_prefix(value: Any) -> bool:
+    """Data sets have columns of that name too, but those hold text."""
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _checked_prefix(place: str, messages: list[Message]) -> list[Message]:
+    try:
+        prefix = list(map(plain_message, messages))
+    except UsageError as error:
+        raise UsageError(f"{place}, in the prefix: {error}") from None
+    if prefix and (prefix[0]["role"] != "assistant" or prefix[-1]["role"] == "assistant"):
+        raise UsageError(f"{place}: a prefix must start with the agent's reply and end with an observation.")
+    return prefix
 
 
 def _task(place: str, row: Any) -> Task:
@@ -43,13 +61,15 @@ def _task(place: str, row: Any) -> Task:
     if not isinstance(row, Task | Mapping):
         raise UsageError(f"{place}: a task must be an object with named fields, not a {type(row).__name__}.")
     try:
-        values = json.loads(json.dumps(vars(row) if isinstance(row, Task) else row, default=_plain))
+        values = json.loads(json.dumps(vars(row) if isinstance(row, Task) else row, default=plain))
     except (TypeError, ValueError) as error:
         raise UsageError(f"{place}: a task may hold only text, numbers, lists and dicts: {error}.") from None
-    fields, data = {}, {}
+    fields, data, prefix = {}, {}, []
     for key, value in values.items():
         name = key.strip().lower()
-        if name not in _FIELDS:
+        if name == "prefix" and _is_prefix(value):
+            prefix = _checked_prefix(place, value)
+        elif name not in _FIELDS:
             data[key] = value
         elif name in fields:
             raise UsageError(f"{place}: the field {name!r} is there twice. Rename one.")
@@ -59,9 +79,8 @@ def _task(place: str, row: Any) -> Task:
         data = data["data"]
     elif isinstance(row, Task):
         raise UsageError(f"{place}: Task.data must be a dict, not a {type(row.data).__name__}.")
-    return Task(
-        fields.get("id", "").strip(), data, fields.get("family", "").strip(), fields.get("privileged") or None
-    )
+    family, privileged = fields.get("family", "").strip(), fields.get("privileged") or None
+    return Task(fields.get("id", "").strip(), data, family, privileged, prefix)
 
 
 def _check_count(count: int, origin: str) -> None:
@@ -70,17 +89,18 @@ def _check_count(count: int, origin: str) -> None:
 
 
 def _collect(rows: Iterable[Row], origin: str) -> list[Task]:
-    tasks: dict[str, Task] = {}
+    tasks: dict[tuple[str, str], Task] = {}
     for count, (place, row) in enumerate(rows):
         _check_count(count + 1, origin)
         task = _task(place, row)
+        prefix = _digest(task.prefix) if task.prefix else ""  # One task may come with several.
         if not task.id:
             task = dataclasses.replace(task, id=_digest([task.data, task.family, task.privileged])[:12])
-            if task.id in tasks:  # A repeated row weighs its task twice.
+            if (task.id, prefix) in tasks:  # A repeated row weighs its task twice.
                 task = dataclasses.replace(task, id=f"{task.id}-{count}")
-        if task.id in tasks:
+        if (task.id, prefix) in tasks:
             raise UsageError(f"{place}: the id {task.id!r} is used twice. Give each task its own, or none.")
-        tasks[task.id] = task
+        tasks[task.id, prefix] = task
     if not tasks:
         raise UsageError(f"{origin} has no tasks.")
     return list(tasks.values())
@@ -112,7 +132,7 @@ def _from_env(make_env: Callable[[], Env], method: str, argument: str, missing: 
     return tasks
 
 
-def _tfds_rows(spec: str, split: str) -> Iterable[Any]:
+def tfds_rows(spec: str, split: str) -> Iterable[Any]:
     import tensorflow_datasets as tfds  # Slow to import, and seldom needed.
 
     name, _, part = spec.partition(":")
@@ -146,7 +166,7 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> l
         missing = f"The environment has no tasks(split) method. Add one, or name a file of {split} tasks."
         return _from_env(make_env, "tasks", source.removeprefix("split:") if source else split, missing)
     if source.startswith("tfds:"):
-        return as_tasks(source, lambda: _tfds_rows(source.removeprefix("tfds:"), split))
+        return as_tasks(source, lambda: tfds_rows(source.removeprefix("tfds:"), split))
     path = epath.Path(source).expanduser()
     module, _, name = source.partition(":")
     if name.isidentifier() and all(part.isidentifier() for part in module.split(".")):
@@ -169,7 +189,7 @@ def _fingerprint(task: Task) -> str:
     cells = [
         (
             str(name).lower(),
-            cell if isinstance(cell, str) else json.dumps(cell, sort_keys=True, default=_plain),
+            cell if isinstance(cell, str) else json.dumps(cell, sort_keys=True, default=plain),
         )
         for name, cell in task.data.items()
     ]
@@ -190,3 +210,40 @@ def check_disjoint(splits: Mapping[str, Sequence[Task]]) -> None:
                 "Keep each task in one split. If the two differ, put what tells them apart in their data."
             )
         seen |= {key: (split, task) for key, task in zip(keys, tasks, strict=True)}
+
+
+def place_mistakes(mistakes: Sequence[Task], splits: Mapping[str, Sequence[Task]]) -> dict[str, list[Task]]:
+    """For each split, its tasks with the prefixes that were cut from them.
+
+    A mistake names its task by id, and by its data if it has any. One that names none is left out.
+    """
+    homes = collections.defaultdict(list)
+    for split, tasks in splits.items():
+        for task in tasks:
+            homes[task.id].append((split, task))
+    placed: dict[str, list[Task]] = {split: [] for split in splits}
+    for mistake in mistakes:
+        if not mistake.prefix:
+            raise UsageError(f"Task {mistake.id!r} has no prefix. Write the file with loops --tasks-out.")
+        found = {
+            split: task
+            for split, task in homes[mistake.id]
+            if not mistake.data or _fingerprint(task) == _fingerprint(mistake)
+        }
+        if len(found) > 1:
+            raise UsageError(
+                f"The id {mistake.id!r} is a task of {' and of '.join(found)}, so its mistake could leak "
+                "from one to the other. Give the tasks of different splits different ids."
+            )
+        for split, task in found.items():
+            placed[split].append(dataclasses.replace(task, prefix=mistake.prefix))
+    return placed
+
+
+def mixed(tasks: Sequence[Task], others: Sequence[Task], share: float) -> list[Task]:
+    """Both lists, repeated and interleaved so that `others` make up `share` of any stretch."""
+    if not others or share in (0, 1):
+        return list(others if others and share else tasks)
+    length = min(math.ceil(max(len(tasks) / (1 - share), len(others) / share)), 2 * MAX_TASKS)
+    usual, other = itertools.cycle(tasks), itertools.cycle(others)
+    return [next(other if int((n + 1) * share) > int(n * share) else usual) for n in range(length)]

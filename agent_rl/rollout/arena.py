@@ -14,29 +14,32 @@ from agent_rl.config import Config
 from agent_rl.envs.faults import describe
 from agent_rl.envs.protocol import Env
 from agent_rl.envs.runners import make_runner
-from agent_rl.episode import Episode
+from agent_rl.episode import End, Episode
 from agent_rl.errors import UsageError
 from agent_rl.rollout import scheduler
-from agent_rl.rollout.play import play
+from agent_rl.rollout.play import Turns, play
 from agent_rl.rollout.policies import Job, Policy
 
 
 class Arena:
-    """The environments of a run. Hosts play their shares alone, so none waits on another's branch."""
+    """The environments of a run. Hosts play their shares alone, so none waits on another's branch.
 
-    def __init__(self, make_env: Callable[[], Env], config: Config):
-        self._config = config
+    `turns` plays an episode of something other than an `Env`, such as a harness.
+    """
+
+    def __init__(self, make_env: Callable[[], Env], config: Config, turns: Turns | None = None):
+        self._config, self._turns = config, turns
         self._reward = plugins.load(config.env.reward, "reward") if config.env.reward else None
         self.runner = make_runner(make_env, config.env.isolation, config.env.timeout)
 
     def play(
         self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock | None = None
     ) -> list[Episode]:
-        """An episode for each job. If all of them fail, that is an error."""
+        """An episode for each job. If all of them break, that is an error; a replay may diverge."""
         config, count = self._config.rollout, jax.process_count()
         own = [job for job in jobs if job.group % count == jax.process_index()]
         plays = [
-            play(dataclasses.replace(job, group=job.group // count), policy, self.runner, config)
+            play(dataclasses.replace(job, group=job.group // count), policy, self.runner, config, self._turns)
             for job in own
         ]
         episodes = scheduler.run(
@@ -47,7 +50,7 @@ class Arena:
         if count > 1:
             shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]
             episodes = [Episode.from_record(next(shares[job.group % count])) for job in jobs]
-        if episodes and all(episode.failed for episode in episodes):
+        if episodes and all(episode.failed and episode.end != End.DIVERGED for episode in episodes):
             raise UsageError(f"All {len(episodes)} episodes failed. {commonest_failure(episodes)}")
         return episodes
 

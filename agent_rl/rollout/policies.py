@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from agent_rl import seeds
@@ -11,6 +11,7 @@ from agent_rl.config import RolloutConfig
 from agent_rl.envs.faults import ContractError
 from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, Message, Task, Tool, Turn
+from agent_rl.rollout.conversations import Conversations
 from agent_rl.rollout.scheduler import Play
 from agent_rl.sampling import Request, Sampler
 
@@ -29,6 +30,17 @@ class Job:
     """Text that the acting model sees before the prompt."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Asked:
+    """What a chat request sets beside its messages. The config's stop strings and limits still hold."""
+
+    tools: Sequence[Tool] = ()
+    stop: Sequence[str] = ()
+    max_tokens: int | None = None
+    watch: Callable[[Action], bool] | None = None
+    """Is shown the reply as it grows, by a local model. Once it returns True, the reply ends."""
+
+
 class PolicyError(Exception):
     """The policy could not act, through no fault of the agent. Its episode has no outcome."""
 
@@ -36,7 +48,9 @@ class PolicyError(Exception):
 class Agent(Protocol):
     """A policy's part in one episode."""
 
-    def act(self, messages: Sequence[Message]) -> Play[tuple[Action, Turn] | None]:
+    def act(
+        self, messages: Sequence[Message], asked: Asked | None = None
+    ) -> Play[tuple[Action, Turn] | None]:
         """The next action, or None if the context is full."""
         ...
 
@@ -52,6 +66,10 @@ class Policy(Protocol):
         return
 
 
+def reply_limit(asked: Asked | None, config: RolloutConfig) -> int:
+    return min(config.max_reply_tokens, (asked and asked.max_tokens) or config.max_reply_tokens)
+
+
 def too_long(tokens: int, config: RolloutConfig) -> str:
     return (
         f"the prompt has {tokens} tokens, which leaves no room for a reply within rollout.max_tokens="
@@ -64,40 +82,66 @@ class ModelPolicy(Policy):
 
     def __init__(self, chat: Chat, sampler: Sampler, config: RolloutConfig, record_hint: bool = False):
         self.chat, self.sampler, self.config, self.record_hint = chat, sampler, config, record_hint
-        self._numbers = itertools.count()
+        self.numbers = itertools.count()
 
     def agent(self, job: Job, tools: Sequence[Tool], session: Session) -> Agent:
-        return _ModelAgent(self, job, tools, next(self._numbers))
+        return ModelAgent(self, job, tools, Conversations(self.chat, self.config.max_turns))
 
     def advance(self) -> None:
         self.sampler.advance()
 
 
-class _ModelAgent(Agent):
-    def __init__(self, policy: ModelPolicy, job: Job, tools: Sequence[Tool], number: int):
-        self._policy, self._job, self._number = policy, job, number
+class ModelAgent(Agent):
+    """An environment's turn continues the last one. A request may continue any of `conversations`."""
+
+    def __init__(self, policy: ModelPolicy, job: Job, tools: Sequence[Tool], conversations: Conversations):
+        self._policy, self._job, self._conversations = policy, job, conversations
+        self._number = next(policy.numbers)
         self._transcript = policy.chat.transcript(tools)
         self._ids: list[int] = []
         self._turns = 0
 
-    def act(self, messages: Sequence[Message]) -> Play[tuple[Action, Turn] | None]:
+    def act(
+        self, messages: Sequence[Message], asked: Asked | None = None
+    ) -> Play[tuple[Action, Turn] | None]:
         chat, config, job = self._policy.chat, self._policy.config, self._job
-        context, starts_segment = self._transcript.prompt(messages)
-        length = len(self._transcript.ids)  # A hint has room of its own, so it displaces nothing.
-        room = min(config.max_reply_tokens, config.max_tokens - length)
+        transcript = self._conversations.resume(messages, asked.tools) if asked else self._transcript
+        elsewhere = transcript.ids != self._transcript.ids
+        context, starts_segment = transcript.prompt(messages)
+        length = len(transcript.ids)  # A hint has room of its own, so it displaces nothing.
+        room = min(reply_limit(asked, config), config.max_tokens - length)
         if room < 1:
             if not self._turns:
                 raise PolicyError(too_long(length, config))
             return None
+        if elsewhere:  # The last conversation stays cached for as long as there is room: it may go on.
+            self.close()
+            context, starts_segment, self._number = transcript.ids, True, next(self._policy.numbers)
         self._ids = chat.hinted(context, job.hint) if starts_segment else self._ids + context
         if starts_segment and self._policy.record_hint:
             context = self._ids
+        stop, watch = [*config.stop, *(asked.stop if asked else ())], asked.watch if asked else None
+
+        def stopped(ids: Sequence[int]) -> bool:
+            text = chat.decode(ids)
+            return any(one in text for one in stop) or bool(watch and watch(transcript.reply(ids, stop)))
+
         seed = seeds.derive(job.seed, self._turns)
-        stopped = self._stopped if config.stop else None
-        request = Request(self._number, self._ids, room, job.temperature, seed, job.group, stopped)
+        request = Request(
+            self._number,
+            self._ids,
+            room,
+            job.temperature,
+            seed,
+            job.group,
+            stopped if stop or watch else None,
+        )
         sample = yield self._policy.sampler.submit(request)
-        self._ids, self._turns = self._ids + sample.ids, self._turns + 1
-        return self._transcript.reply(sample.ids, config.stop), Turn(
+        self._transcript, self._ids, self._turns = transcript, self._ids + sample.ids, self._turns + 1
+        action = transcript.reply(sample.ids, stop)
+        if asked:
+            self._conversations.keep([*messages, action.to_message(0)], asked.tools, transcript)
+        return action, Turn(
             truncated=sample.truncated,
             context=context,
             starts_segment=starts_segment,
@@ -108,10 +152,6 @@ class _ModelAgent(Agent):
 
     def close(self) -> None:
         self._policy.sampler.release(self._number)
-
-    def _stopped(self, ids: Sequence[int]) -> bool:
-        text = self._policy.chat.decode(ids)
-        return any(stop in text for stop in self._policy.config.stop)
 
 
 class ExpertPolicy(Policy):
@@ -125,7 +165,9 @@ class _ExpertAgent(Agent):
     def __init__(self, session: Session):
         self._session = session
 
-    def act(self, messages: Sequence[Message]) -> Play[tuple[Action, Turn] | None]:
+    def act(
+        self, messages: Sequence[Message], asked: Asked | None = None
+    ) -> Play[tuple[Action, Turn] | None]:
         action = yield self._session.call("expert")
         if not isinstance(action, Action):
             raise ContractError(f"expert must return an agent_rl.Action, not {type(action).__name__}")

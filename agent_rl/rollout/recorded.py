@@ -13,18 +13,20 @@ def tokenized(episode: Episode, chat: Chat, config: RolloutConfig, hint: str = "
     limit = config.max_observation_chars
     replies = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
     replies = replies[len(replies) - len(episode.turns) :]
-    opening = replies[0] if replies else len(episode.messages)
+    opening = max(0, replies[0] - len(episode.task.prefix)) if replies else len(episode.messages)
     messages = episode.messages[:opening] + [
         {**message, "content": history.shortened(message["content"], limit)}
         if message["role"] != "assistant"
         else message
         for message in episode.messages[opening:]
     ]
-    transcript, turns = chat.transcript(episode.tools), []
+    tools, transcript, turns = episode.tools, chat.transcript(episode.tools), []
     for index, recorded in zip(replies, episode.turns, strict=True):
-        context, starts_segment = transcript.prompt(
-            history.window(messages[:index], opening, config.history_turns)
-        )
+        window = history.window(messages[:index], opening, config.history_turns)
+        shown = recorded.shown or {"messages": window, "tools": episode.tools}
+        if shown["tools"] != tools:
+            tools, transcript = shown["tools"], chat.transcript(shown["tools"])
+        context, starts_segment = transcript.prompt(shown["messages"])
         tokens = transcript.force(messages[index])
         if len(transcript.ids) > config.max_tokens:
             messages = messages[:index]

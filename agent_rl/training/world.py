@@ -1,50 +1,81 @@
 """A run's environment and tasks, checked before any model loads."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from agent_rl import seeds
+from agent_rl import plugins, seeds
+from agent_rl.analysis.statistics import summarize
 from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.envs import contract, registry
-from agent_rl.envs.faults import EnvError
+from agent_rl.envs.faults import EnvError, describe
 from agent_rl.envs.protocol import Env, Start
-from agent_rl.envs.tasks import check_disjoint, load_tasks
-from agent_rl.episode import Task
+from agent_rl.envs.tasks import check_disjoint, load_tasks, mixed, place_mistakes
+from agent_rl.episode import Episode, Task
 from agent_rl.errors import UsageError
+from agent_rl.rollout import relayed
 from agent_rl.rollout.arena import Arena
 from agent_rl.rollout.policies import too_long
+from agent_rl.serving import harness
 
 SPLITS = ("train", "validation", "test")
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
 class World:
-    """`tasks` has each of `splits`; one that the config switches off is empty. Close it when done."""
+    """`tasks` has each of `splits`; one that the config switches off is empty. Close it when done.
 
-    def __init__(self, config: Config, env: Callable[..., Env] | None = None, splits: Sequence[str] = SPLITS):
+    `env` is an environment's class, or a harness.
+    """
+
+    def __init__(self, config: Config, env: Callable[..., Any] | None = None, splits: Sequence[str] = SPLITS):
         self._config = config
-        make_env = registry.factory(env or config.env.name, config.env.kwargs)
+        if config.env.harness and env is None:
+            env = plugins.load(config.env.harness, "harness")
+        self._is_harness = bool(config.env.harness) or harness.is_harness(env)
+        if env and self._is_harness:
+            make_env = harness.factory(env, config.env.kwargs)
+        else:
+            make_env = registry.factory(env or config.env.name, config.env.kwargs)
+        self._own_summary = getattr(getattr(make_env, "func", None), "summarize", None)
         limits = {"train": None, "validation": config.eval.validation_tasks, "test": config.eval.test_tasks}
         tasks = {split: self._load(split, make_env) if limits[split] != 0 else [] for split in splits}
         check_disjoint(tasks)
-        self.tasks = {split: found[: limits[split]] for split, found in tasks.items()}
-        if not self.tasks[splits[0]]:
+        if not tasks[splits[0]]:
             raise UsageError(f"eval.{splits[0]}_tasks is 0, so there is nothing to play. Raise it.")
-        contract.check(make_env, tasks[splits[0]], isolation=config.env.isolation, timeout=config.env.timeout)
-        self.arena = Arena(make_env, config)
+        self.tasks = {split: found[: limits[split]] for split, found in tasks.items()}
+        for split, found in self._mistakes(tasks, make_env).items():
+            if split == "train":
+                self.tasks[split] = mixed(tasks[split], found, config.env.mistake_share)
+            else:
+                self.tasks[split] += found[: limits[split]]
+        check = harness.check if self._is_harness else contract.check
+        check(make_env, tasks[splits[0]], isolation=config.env.isolation, timeout=config.env.timeout)
+        self.arena = Arena(make_env, config, relayed.turns if self._is_harness else None)
 
     def digest(self) -> str:
         """Changes if any task does."""
         digest = hashlib.sha256()
         for tasks in self.tasks.values():
             for task in tasks:
-                digest.update(json.dumps(dataclasses.astuple(task), sort_keys=True).encode())
+                fields = [task.id, task.data, task.family, task.privileged, *task.prefix]
+                digest.update(json.dumps(fields, sort_keys=True).encode())
         return digest.hexdigest()[:16]
+
+    def summarize(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        """The usual statistics, and those of the environment's own `summarize(episodes)` if it has one."""
+        if not self._own_summary:
+            return summarize(episodes)
+        try:
+            own = dict(self._own_summary([episode for episode in episodes if not episode.task.prefix]))
+        except Exception as error:
+            raise UsageError(f"The environment's summarize raised {describe(error)}") from error
+        return own | summarize(episodes)
 
     def openings(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Start]]:
         """How these tasks open. One whose environment fails is left for training to count."""
@@ -66,12 +97,28 @@ class World:
     def _load(self, split: str, make_env: Callable[[], Env]) -> list[Task]:
         source = getattr(self._config.env, f"{split}_tasks")
         try:
+            if self._is_harness and (not source or source.startswith("split:")):
+                raise UsageError(f"A harness brings no tasks. Name a file or function in env.{split}_tasks.")
             return load_tasks(source, split, make_env)
         except UsageError as error:
             if source or split == "train":
                 raise
             cure = f"The key is env.{split}_tasks; eval.{split}_tasks=0 does without."
             raise UsageError(f"{error} {cure}") from error
+
+    def _mistakes(self, tasks: dict[str, list[Task]], make_env: Callable[[], Env]) -> dict[str, list[Task]]:
+        source = getattr(self._config.env, "mistakes", None)
+        if not source:
+            return {}
+        mistakes = load_tasks(source, "train", make_env)
+        placed = place_mistakes(mistakes, tasks)
+        first = next(iter(tasks))
+        if not placed[first]:
+            _log.warning(
+                "None of the %d mistakes in %s was cut from a %s task. The first names the task %r.",
+                *(len(mistakes), source, first, mistakes[0].id),
+            )
+        return placed
 
 
 class Stream(Generic[T]):

@@ -1,0 +1,112 @@
+"""The turns of an episode whose loop a harness owns: each of its chat requests is one."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from agent_rl.config import RolloutConfig
+from agent_rl.envs.faults import ContractError, EnvError
+from agent_rl.envs.protocol import Step
+from agent_rl.envs.runners import Session
+from agent_rl.episode import Action, End, Episode, Message, Turn
+from agent_rl.errors import UsageError
+from agent_rl.rollout import prefix
+from agent_rl.rollout.policies import Agent, Asked, Job, Policy, reply_limit
+from agent_rl.rollout.scheduler import Play
+from agent_rl.serving.protocol import ApiError, ChatRequest, Reply, context_full
+
+_MAX_REFUSALS = 8
+"""A harness that asks on after so many refusals in a row is not going to stop."""
+
+
+def turns(episode: Episode, job: Job, policy: Policy, session: Session, config: RolloutConfig) -> Play[End]:
+    """Answers the requests of the `Relay` in `session`."""
+    event = yield session.call("run", job.task)
+    episode.messages, episode.tools = list(event.messages), event.tools
+
+    for index, (action, observations) in enumerate(prefix.exchanges(job.task)):
+        episode.messages.append(action.to_message(index))
+        event = yield session.call("harness", Reply(episode.messages[-1]))
+        if isinstance(event, EnvError):
+            raise event
+        answers = _news(event.messages) if isinstance(event, ChatRequest) else None
+        episode.messages += answers or ()
+        prefix.check(index, observations, answers, None)
+
+    with contextlib.closing(policy.agent(job, episode.tools, session)) as agent:
+        answerer, refusals = _Answerer(episode, agent, config), 0
+        while isinstance(event, ChatRequest) and refusals < _MAX_REFUSALS:
+            answer = yield from answerer.answer(event)
+            refusals = refusals + 1 if isinstance(answer, ApiError) else 0
+            event = yield session.call("harness", answer)
+
+    if isinstance(event, Step):
+        episode.success, episode.completion = bool(event.success), event.completion or 0.0
+        episode.metrics = dict(event.metrics)
+        if episode.turns:
+            episode.turns[-1].reward = event.reward
+    elif isinstance(event, ContractError) or (isinstance(event, EnvError) and not refusals):
+        raise event  # After a cap's refusal, an exception is how most harnesses stop.
+    return answerer.end
+
+
+class _Answerer:
+    """Keeps the episode as a log: each reply, and after it whatever is new in the next request."""
+
+    def __init__(self, episode: Episode, agent: Agent, config: RolloutConfig):
+        self._episode, self._agent, self._config = episode, agent, config
+        self._last: ChatRequest | None = None
+        self._sampled = self._length = 0
+        self.end = End.DONE
+
+    def answer(self, request: ChatRequest) -> Play[Reply | ApiError]:
+        episode, config = self._episode, self._config
+        retried = request == self._last and episode.messages[-1]["role"] == "assistant"
+        if self._last and request != self._last:
+            episode.messages += _news(request.messages)
+        self._last = request
+        if self._sampled == config.max_turns:
+            self.end = End.TURN_CAP
+            return ApiError(f"The episode has had its {config.max_turns} replies.", code="turn_cap")
+
+        asked = Asked(request.tools, request.stop, request.max_tokens)
+        try:
+            acted = yield from self._agent.act(request.messages, asked)
+        except UsageError as error:
+            raise EnvError(f"the harness sent messages that the model cannot take: {error}") from error
+        self.end = End.TOKEN_CAP
+        if acted is None:
+            return context_full(config.max_tokens)
+        action, turn = acted
+        self._sampled += 1
+        if retried and episode.turns:  # The harness threw the last reply away.
+            del episode.messages[-1], episode.turns[-1]
+        if request.tools != episode.tools or _plain(request.messages) != _plain(episode.messages):
+            turn.shown = {"messages": request.messages, "tools": request.tools}
+        prompt_tokens = len(turn.context) + (0 if turn.starts_segment else self._length)
+        self._length = prompt_tokens + len(turn.tokens)
+        number = sum(message["role"] == "assistant" for message in episode.messages)
+        reply = as_reply(request, action, turn, number, prompt_tokens)
+        episode.messages.append(reply.message)
+        episode.turns.append(turn)
+        if turn.truncated and 0 < len(turn.tokens) < reply_limit(asked, config):
+            return context_full(config.max_tokens)  # Half an action must not be carried out.
+        self.end = End.DONE
+        return reply
+
+
+def as_reply(request: ChatRequest, action: Action, turn: Turn, number: int, prompt_tokens: int) -> Reply:
+    """What the client gets of an action. `number` goes into the ids of its calls."""
+    if not request.parallel_calls:
+        action = dataclasses.replace(action, calls=action.calls[:1])
+    return Reply(action.to_message(number), turn.truncated, prompt_tokens, len(turn.tokens))
+
+
+def _news(messages: Sequence[Message]) -> list[Message]:
+    """The messages after the last reply."""
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return list(messages[replies[-1] + 1 :] if replies else messages)
+
+
+def _plain(messages: Sequence[Message]) -> list[tuple[str, Action]]:
+    return [(message["role"], Action.from_message(message)) for message in messages]

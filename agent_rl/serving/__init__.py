@@ -1,0 +1,1 @@
+"""OpenAI's chat API over our sampler: for a user's harness in training, and for `agent-rl serve`."""

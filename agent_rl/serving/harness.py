@@ -1,0 +1,168 @@
+"""Runs a user's `run(task, base_url)` where an environment would run, and relays its chat requests."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import queue
+import secrets
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from agent_rl.envs.faults import ContractError, EnvError, describe
+from agent_rl.envs.protocol import Start, Step
+from agent_rl.envs.results import checked_step
+from agent_rl.envs.runners import make_runner
+from agent_rl.episode import Action, Task
+from agent_rl.errors import UsageError
+from agent_rl.serving.protocol import ApiError, ChatRequest, Reply
+
+if TYPE_CHECKING:
+    from agent_rl.serving.server import Call, Server
+
+_CHECKED_TASKS = 3
+_OUTCOME_KEYS = ("reward", "success", "completion", "metrics")
+_OVER = ApiError("This episode is over.", 410, "episode_over")
+_starting = threading.Lock()
+
+
+def is_harness(value: Any) -> bool:
+    """Whether `value` is a function that starts with the parameters `task` and `base_url`."""
+    takes = list(inspect.signature(value).parameters) if callable(value) else []
+    return not isinstance(value, type) and takes[:2] == ["task", "base_url"]
+
+
+def factory(run: Callable[..., Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+    """What makes a `Relay` for each episode. `kwargs` go to `run`."""
+    import agent_rl.serving.server  # noqa: F401  It says so now if the extra is missing.
+
+    try:
+        inspect.signature(run).bind("task", "base_url", **kwargs)
+    except TypeError as error:
+        raise UsageError(f"A harness is called as run(task, base_url, **env.kwargs): {error}.") from error
+    return functools.partial(Relay, functools.partial(run, **kwargs))
+
+
+def check(make_relay: Callable[[], Any], tasks: Sequence[Task], isolation: str, timeout: float) -> None:
+    """Refuses a harness that gets as far as its first request on none of a few tasks."""
+    faults = []
+    with make_runner(make_relay, isolation, timeout) as runner:
+        for task in tasks[:: -(-len(tasks) // _CHECKED_TASKS)]:
+            with contextlib.closing(runner.open()) as session:
+                if (error := session.call("run", task).exception()) is None:
+                    return
+            faults.append(f"Task {task.id!r}: {error}")
+    raise UsageError("\n- ".join(["The harness failed its check:", *faults]))
+
+
+@functools.cache
+def _server() -> "Server":
+    """One for all episodes of this process."""
+    from agent_rl.serving.server import Server
+
+    return Server("agent_rl")
+
+
+class Relay:
+    """One episode of a harness. Each call waits for its next request, or for its outcome as a `Step`.
+
+    The runner's timeout so applies to the harness's own time between two requests, not to the model's.
+    """
+
+    def __init__(self, run: Callable[[Task, str], Any]):
+        self._run, self._name = run, secrets.token_urlsafe(16)
+        self._events: queue.SimpleQueue[Call | Step | EnvError] = queue.SimpleQueue()
+        self._answered: list[tuple[ChatRequest, Reply]] = []
+        self._call: Call | None = None
+        self._thread: threading.Thread | None = None
+        self._lock, self._closed = threading.Lock(), False
+
+    def reset(self, task: Task) -> Start:
+        """How the harness opens this task, for the checks before training."""
+        request = self.run(task)
+        return Start(request.messages, request.tools)
+
+    def run(self, task: Task) -> ChatRequest:
+        with _starting:
+            server = _server()
+        server.routes[self._name] = self._receive
+        url = f"{server.address}/{self._name}/v1"
+        self._thread = threading.Thread(target=self._work, args=(task, url), name="harness", daemon=True)
+        self._thread.start()
+        event = self._next()
+        if isinstance(event, Step):
+            raise ContractError(
+                "the harness returned without calling the model. Point its client at base_url"
+            )
+        if isinstance(event, EnvError):
+            raise ContractError(f"before its first request, {event}")
+        return event
+
+    def harness(self, answer: Reply | ApiError) -> ChatRequest | Step | EnvError:
+        """Gives the harness its answer, and its turn. The runner's timeout message quotes this name.
+
+        An error is returned, not raised: only the caller knows whether it follows from a cap.
+        """
+        assert self._call
+        call, self._call = self._call, None
+        if isinstance(answer, Reply):
+            self._answered.append((call.request, answer))
+        call.send(answer)
+        return self._next()
+
+    def close(self) -> None:
+        """Refuses what the harness still asks, and waits for it to end."""
+        if self._thread is None:
+            return
+        del _server().routes[self._name]
+        with self._lock:
+            self._closed = True
+        for event in [self._call, *(self._events.get() for _ in range(self._events.qsize()))]:
+            if event and not isinstance(event, Step | EnvError):
+                event.send(_OVER)
+        self._thread.join()
+
+    def _receive(self, call: "Call") -> None:
+        with self._lock:
+            call.send(_OVER) if self._closed else self._events.put(call)
+
+    def _next(self) -> ChatRequest | Step | EnvError:
+        while not isinstance(event := self._events.get(), Step | EnvError):
+            lost = [reply for request, reply in self._answered if event.resent and request == event.request]
+            if not lost:
+                self._call = event
+                return event.request
+            event.send(lost[-1])
+        return event
+
+    def _work(self, task: Task, url: str) -> None:
+        try:
+            outcome = self._run(task, url)
+            if inspect.isawaitable(outcome):
+                outcome = asyncio.run(_awaited(outcome))
+            self._events.put(_as_step(outcome))
+        except ContractError as error:
+            self._events.put(ContractError(f"the harness's outcome is wrong: {error}"))
+        except BaseException as error:  # Also SystemExit, from code that calls sys.exit.
+            self._events.put(EnvError(f"the harness raised {describe(error)}"))
+
+
+async def _awaited(outcome: Awaitable[Any]) -> Any:
+    return await outcome
+
+
+def _as_step(outcome: Any) -> Step:
+    """The outcome with its success and completion filled in. A reward from 0 to 1 stands in for both."""
+    fields = dict(outcome) if isinstance(outcome, Mapping) else {"reward": outcome}
+    if fields.keys() - set(_OUTCOME_KEYS) or all(fields.get(key) is None for key in _OUTCOME_KEYS[:3]):
+        raise ContractError(
+            f"return True or False, a reward, or a dict with some of {', '.join(_OUTCOME_KEYS)}, "
+            f"not {outcome!r:.80}"
+        )
+    step = checked_step(Step(done=True, **fields), Action())
+    completion = step.completion
+    if completion is None:
+        completion = min(max(step.reward or 0.0, 0.0), 1.0) if step.success is None else float(step.success)
+    success = completion == 1 if step.success is None else step.success
+    return Step("", True, step.reward, None, step.metrics, success, completion)
