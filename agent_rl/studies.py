@@ -35,7 +35,7 @@ def resolve(name_or_file: str, overrides: Sequence[str] = ()) -> Study:
     path = study_files().get(name_or_file, pathlib.Path(name_or_file).expanduser())
     if not path.suffix and "/" not in name_or_file:
         raise unknown("study", name_or_file, study_files())
-    values = presets._read(os.fspath(path))
+    values = presets.read(os.fspath(path))
     values = values.to_dict() if isinstance(values, ConfigDict) else values
     if not isinstance(values, Mapping) or not {"base", "arms"} <= values.keys():
         raise UsageError(f"{name_or_file} is no study: its get_config() must give {', '.join(_KEYS)}.")

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import os
+import shutil
 
 from etils import epath
 
@@ -26,7 +27,11 @@ _COPYING = ".copying"
 def run_study(study: Study, workdir: epath.PathLike) -> None:
     """Goes seed by seed, so that a study that was cut short is balanced. Finished runs are skipped."""
     runtime.start()
-    workdir, display = storage.absolute(workdir), Display()
+    with hosts.together():
+        _run(study, storage.absolute(workdir), Display())
+
+
+def _run(study: Study, workdir: epath.Path, display: Display) -> None:
     if folder.is_run(workdir) or (workdir.exists() and not workdir.is_dir()):
         raise UsageError(f"The workdir {workdir} is a file or a single run. Choose a new folder.")
     arms: dict[str, list[epath.Path]] = {}
@@ -40,8 +45,7 @@ def run_study(study: Study, workdir: epath.PathLike) -> None:
                 _train(common, source, f"Seed {seed}, before the method", display)
                 hosts.on_first(functools.partial(_branch, source, path, config))
             _train(config, path, f"Seed {seed}, arm {name}", display)
-        if hosts.is_first():
-            display.say(f"\n{_tabulate(arms, study.baseline, workdir)}")
+        hosts.on_first(lambda: display.say(f"\n{_tabulate(arms, study.baseline, workdir)}"))
     display.say(f"\nThe report is in {workdir / 'report.html'}, and its figures in comparison.json.")
 
 
@@ -116,7 +120,8 @@ def _copy(source: epath.Path, target: epath.Path, link: bool) -> None:
     if link and not storage.is_remote(source):
         with contextlib.suppress(OSError):  # Some file systems have no hard links.
             return os.link(source, target)
-    source.copy(target)
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer)
 
 
 def _tabulate(arms: dict[str, list[epath.Path]], baseline: str, workdir: epath.Path) -> str:

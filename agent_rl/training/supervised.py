@@ -1,6 +1,8 @@
 """Lessons from recorded episodes: those of a file, or the environment's expert."""
 
+import dataclasses
 import itertools
+import json
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -8,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from agent_rl import seeds
-from agent_rl.analysis.logs import read_episodes
 from agent_rl.chat import Chat
 from agent_rl.config import Config
+from agent_rl.envs.faults import storable
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.rollout.recorded import tokenized
 from agent_rl.skills import builtin
 from agent_rl.skills.skill import Skill
-from agent_rl.training import hints
+from agent_rl.training import datasets, hints
 from agent_rl.training.batch import Batch
 from agent_rl.training.learner import Lesson
 from agent_rl.training.speed import Meter
@@ -26,6 +28,7 @@ from agent_rl.training.world import Stream, World
 
 MAX_EPISODES = 1_000_000
 _NAMED_FAULTS = 5
+_BATCHES_TRIED = 16
 
 
 def read_recorded(config: Config, world: World) -> list[Episode]:
@@ -40,7 +43,7 @@ def read_recorded(config: Config, world: World) -> list[Episode]:
             )
         return []
     faults: list[str] = []
-    read = list(itertools.islice(read_episodes(config.sft.data, faults.append), MAX_EPISODES + 1))
+    read = list(itertools.islice(datasets.read(config.sft.data, faults.append), MAX_EPISODES + 1))
     if len(read) > MAX_EPISODES:
         raise UsageError(f"{config.sft.data} has more than {MAX_EPISODES:,} episodes. Use a part of it.")
     if faults:
@@ -51,10 +54,22 @@ def read_recorded(config: Config, world: World) -> list[Episode]:
         raise UsageError(
             f"{config.sft.data} holds the held-out task {seen.id!r}. Train on training tasks only."
         )
-    episodes = [episode for episode in read if episode.turns and not episode.failed]
+    episodes = [episode for episode in map(_learnable, read) if episode.turns and not episode.failed]
     if not episodes:
         raise UsageError(f"{config.sft.data} has no episode with an assistant's reply to learn from.")
     return episodes
+
+
+def _learnable(episode: Episode) -> Episode:
+    """Mends two things that real logs have and that no template or tokenizer takes."""
+    replies = sum(message["role"] == "assistant" for message in episode.messages)
+    if episode.turns and len(episode.turns) == replies and episode.messages[0]["role"] == "assistant":
+        episode = dataclasses.replace(episode, turns=episode.turns[1:])  # A greeting answers nothing.
+    text = json.dumps([episode.messages, episode.tools], ensure_ascii=False)
+    if text != (mended := storable(text)):  # A log cut by characters can hold half of a surrogate pair.
+        messages, tools = json.loads(mended)
+        episode = dataclasses.replace(episode, messages=messages, tools=tools)
+    return episode
 
 
 class Supervised:
@@ -70,26 +85,15 @@ class Supervised:
         self._row: dict[str, Any] = {}
 
     def lesson(self, step: int, meter: Meter) -> Lesson:
-        config = self._config
-        positions = range((step - 1) * config.sft.batch_size, step * config.sft.batch_size)
-        if self._recorded:
-            whole = [self._recorded[position] for position in positions]
+        """A step's episodes. If none of them fits the token cap, a later step's stand in."""
+        for ahead in range(_BATCHES_TRIED):
+            whole, episodes = self._batch(step + ahead, meter)
+            if counted := [index for index, e in enumerate(episodes) if e.turns and not e.failed]:
+                break
         else:
-            with meter.timing("environments"):
-                jobs = [Job(self._tasks[position], group=position) for position in positions]
-                whole = self._world.arena.play(jobs, ExpertPolicy())
-        with_skill = (
-            seeds.generator(config.seed, "skill share", step).random(len(whole)) < config.sft.skill_share
-        )
-        episodes = [
-            tokenized(episode, self._chat, config.rollout, self._skill(episode) if hinted else "")
-            for episode, hinted in zip(whole, with_skill, strict=True)
-        ]
-        counted = [index for index, episode in enumerate(episodes) if episode.turns and not episode.failed]
-        if not counted:
             raise UsageError(
                 f"No recorded episode of step {step} has a reply within rollout.max_tokens="
-                f"{config.rollout.max_tokens}. Raise that."
+                f"{self._config.rollout.max_tokens}. Raise that."
             )
         cut = sum(len(a.turns) < len(b.turns) for a, b in zip(episodes, whole, strict=True))
         self._row = {"episodes": len(counted), "failed": sum(e.failed for e in whole), "cut_episodes": cut}
@@ -103,6 +107,24 @@ class Supervised:
 
     def restore(self, state: dict[str, Any]) -> None:
         """The step says where in the data a run is."""
+
+    def _batch(self, step: int, meter: Meter) -> tuple[list[Episode], list[Episode]]:
+        """A step's episodes as they were recorded, and with their tokens."""
+        config = self._config
+        positions = range((step - 1) * config.sft.batch_size, step * config.sft.batch_size)
+        if self._recorded:
+            whole = [self._recorded[position] for position in positions]
+        else:
+            with meter.timing("environments"):
+                jobs = [Job(self._tasks[position], group=position) for position in positions]
+                whole = self._world.arena.play(jobs, ExpertPolicy())
+        with_skill = (
+            seeds.generator(config.seed, "skill share", step).random(len(whole)) < config.sft.skill_share
+        )
+        return whole, [
+            tokenized(episode, self._chat, config.rollout, self._skill(episode) if hinted else "")
+            for episode, hinted in zip(whole, with_skill, strict=True)
+        ]
 
     def _skill(self, episode: Episode) -> str:
         fields = builtin.write(episode, arguments=self._config.skills.per == "task")

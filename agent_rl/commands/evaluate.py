@@ -1,0 +1,104 @@
+"""Usage: agent-rl evaluate [--model=RUN_OR_NAME] [--config=NAME_OR_FILE] [--config.KEY=VALUE ...]
+
+Scores a run, a model, an endpoint or the environment's expert on held-out tasks, with 95% intervals. A run
+folder brings its own config, and nothing is written into it.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+from agent_rl.commands import acting
+from agent_rl.errors import UsageError
+
+FORMAT_VERSION = 1
+_SHARES = {
+    "success": "Success",
+    "completion": "Completion",
+    "finish_rate": "Finish rate",
+    "loop_rate": "Loop rate",
+    "cycle_rate": "Cycle rate",
+    "text_loop_rate": "Text loop rate",
+    "recovery_rate": "Recovery rate",
+    "relapse_rate": "Relapse rate",
+}
+
+
+def define(flags: absl_flags.FlagValues) -> None:
+    acting.define(flags)
+    absl_flags.DEFINE_enum("split", "test", ["test", "validation"], "The tasks to play.", flag_values=flags)
+    absl_flags.DEFINE_bool("json", False, "Print one JSON object and no table.", flag_values=flags)
+    absl_flags.DEFINE_string("out", None, "A new JSON Lines file for the episodes.", flag_values=flags)
+
+
+def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
+    player = acting.player(flags, arguments)
+    from agent_rl import hosts
+    from agent_rl.training import actor, players, storage
+
+    config, temperatures = player.config, list(dict.fromkeys(player.config.eval.temperatures))
+    if not temperatures:
+        raise UsageError("eval.temperatures is empty, so there is nothing to play. Name one, such as 0.")
+    out = storage.absolute(flags.out) if flags.out else None
+    if out and player.run and out.is_relative_to(player.run):
+        raise UsageError(f"Evaluation leaves a run as it is. Choose an --out outside {player.run}.")
+    if out and out.exists() and (out.is_dir() or out.stat().length):
+        raise UsageError(f"{out} exists. Choose a new file for --out, or delete it.")
+    with player.world(flags.split) as world, player.playing(world) as play:
+        if out:  # If it cannot be written, that shows before the episodes are played.
+            hosts.on_first(lambda: storage.replace(out, ""))
+        jobs = actor.evaluation_jobs(world.tasks[flags.split], temperatures, config)
+        episodes = play(jobs)
+        played = [(job.temperature, episode) for job, episode in zip(jobs, episodes, strict=True)]
+        rows = [
+            {"temperature": temperature, **world.summarize([e for t, e in played if t == temperature])}
+            for temperature in temperatures
+        ]
+    if not hosts.is_first():
+        return
+    if flags.json:
+        results = [json.loads(storage.json_line(row)) for row in rows]
+        header = {"format_version": FORMAT_VERSION, "player": player.name, "env": config.env.name}
+        print(json.dumps({**header, "split": flags.split, "results": results}))
+    else:
+        print(f"{config.env.name}, {flags.split} tasks, played by {player.name}\n\n{_table(rows)}")
+    for warning in players.warnings(episodes, config):
+        print(f"Warning: {warning}", file=sys.stderr)
+    if out:
+        records = ({"split": flags.split, "temperature": t, **episode.to_record()} for t, episode in played)
+        storage.replace(out, "".join(map(storage.json_line, records)))
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    shares = [(key, label) for key, label in _SHARES.items() if key in keys]
+    shares[1:1] = [
+        (key, key.replace("pass_at_", "pass@")) for key in keys if key.removeprefix("pass_at_").isdigit()
+    ]
+    lines = [
+        ["Temperature", *(f"{row['temperature']:g}" for row in rows)],
+        *([key.title(), *(str(row[key]) for row in rows)] for key in ("tasks", "episodes")),
+        *([f"{label}, %", *(_cell(row, key, 100, 1) for row in rows)] for key, label in shares),
+        *([key.title(), *(_cell(row, key, 1, 2) for row in rows)] for key in ("turns", "reward")),
+    ]
+    shown = {"temperature", "tasks", "episodes", "failed", "longest_run", "turns", "reward", *dict(shares)}
+    for key in keys:  # The environment's own measures.
+        if key not in shown and not key.endswith("_interval"):
+            lines.append([key, *(_cell(row, key, 1, 2) for row in rows)])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return f"{table}\n\n95% intervals are in brackets."
+
+
+def _cell(row: dict[str, Any], key: str, scale: int, digits: int) -> str:
+    if not isinstance(row.get(key), int | float):
+        return "-"
+    if type(row[key]) is int and scale == 1:
+        return str(row[key])
+    mean, *bounds = (
+        f"{scale * value:z.{digits}f}" for value in [row[key], *(row.get(f"{key}_interval") or ())]
+    )
+    return f"{mean} [{', '.join(bounds)}]" if bounds else mean

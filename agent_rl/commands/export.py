@@ -1,0 +1,36 @@
+"""Usage: agent-rl export --workdir=RUN --out=DIR [--step=best|last|N] [--adapter]
+
+Writes a run's weights as a Hugging Face folder, with the tokenizer, chat template and stop ids.
+"""
+
+import os
+from collections.abc import Sequence
+
+from absl import flags as absl_flags
+
+from agent_rl.errors import UsageError
+
+
+def define(flags: absl_flags.FlagValues) -> None:
+    absl_flags.DEFINE_string("workdir", None, "The run folder.", flag_values=flags)
+    absl_flags.DEFINE_string("out", None, "A new or empty folder.", flag_values=flags)
+    absl_flags.DEFINE_string("step", "best", "The checkpoint: best, last or a step.", flag_values=flags)
+    absl_flags.DEFINE_bool("adapter", False, "Write only a LoRA run's adapter, for PEFT.", flag_values=flags)
+
+
+def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
+    if not flags.workdir or not flags.out or arguments:
+        raise UsageError("Name a run and a new folder, and no more: agent-rl export --workdir=RUN --out=DIR.")
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training, or be part of a pod.
+    from agent_rl.model.export import export
+    from agent_rl.training import folder, models, storage
+    from agent_rl.training.checkpoints import Checkpoints
+
+    workdir = storage.absolute(flags.workdir)
+    if not folder.is_run(workdir):
+        raise UsageError(f"{flags.workdir} is no run folder. Name the workdir of agent-rl train.")
+    base, mark = folder.read_config(workdir).model.name, Checkpoints(workdir).choose(flags.step)
+    export(models.load_model(workdir, step=mark.step), storage.absolute(flags.out), flags.adapter, base)
+    print(f"Wrote step {mark.step} of {mark.stage} to {flags.out}")
+    if flags.adapter and folder.is_run(storage.absolute(base)):
+        print(f"The adapter's base is the run {base}. Export that too, and load the adapter over it.")

@@ -1,0 +1,221 @@
+"""The client for OpenAI-compatible servers, whether one plays episodes or writes skills."""
+
+import asyncio
+import concurrent.futures
+import dataclasses
+import json
+import os
+import random
+import re
+import threading
+import urllib.parse
+from collections.abc import Sequence
+from typing import Any
+
+from agent_rl.analysis.formats import to_episode
+from agent_rl.config import EndpointConfig
+from agent_rl.envs.faults import storable
+from agent_rl.episode import Action, Message, Tool
+from agent_rl.errors import UsageError
+
+FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
+"""Seconds before a retry. The wait doubles each time, unless the server names one."""
+_PASSING = (408, 409, 429)
+_OVERFLOW = re.compile(
+    r"context.(length|size|window)|max(imum)?.(\w+.)?len|maximum number of tokens|prompt is too long", re.I
+)
+_SHOWN_CHARS = 300
+
+
+class EndpointError(Exception):
+    """A request failed for good. The message never holds the key."""
+
+
+class ContextFull(EndpointError):
+    """The server refused a conversation as too long."""
+
+
+class _Passing(EndpointError):
+    """A fault that may pass, with the seconds that the server asks us to wait."""
+
+    def __init__(self, message: str, wait: float = 0.0):
+        super().__init__(message)
+        self.wait = wait
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    action: Action
+    """It may be empty: that is the model's answer, and asking again would flatter it."""
+    truncated: bool
+
+
+class Endpoint:
+    """Requests run on one background thread. Cancelling a future drops its connection. Close it when done."""
+
+    def __init__(self, config: EndpointConfig):
+        _check_address(config)
+        try:
+            import openai
+        except ImportError:
+            raise UsageError(
+                'An endpoint needs the endpoint extra: pip install ".[endpoint]" in the checkout.'
+            ) from None
+        self._config, self._key = config, os.environ.get(config.key_variable, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UsageError(
+                f"The key in {config.key_variable} has characters that no key has. Set it again."
+            )
+        # The client insists on a key, which local servers ignore. Time-outs and retries are ours, since
+        # its own cover neither a reply that trickles nor a malformed one.
+        self._client = openai.AsyncOpenAI(
+            base_url=config.url, api_key=self._key or "none", timeout=None, max_retries=0
+        )
+        self._slots = asyncio.Semaphore(config.concurrency)
+        self._spellings: dict[str, str | None] = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="endpoint", daemon=True)
+        self._thread.start()
+
+    def submit(
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        temperature: float,
+        seed: int = 0,
+        tools: Sequence[Tool] = (),
+        stop: Sequence[str] = (),
+    ) -> concurrent.futures.Future[Reply]:
+        """Starts a request. Its future gives a `Reply`, or raises `EndpointError`."""
+        request = {"messages": [_acceptable(message) for message in messages], "max_tokens": max_tokens}
+        request |= {"model": self._config.model, "temperature": temperature, "seed": seed % 2**31}
+        request |= {name: list(value) for name, value in (("tools", tools), ("stop", stop)) if value}
+        return asyncio.run_coroutine_threadsafe(self._complete(request), self._loop)
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _shut_down(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._client.close()
+
+    async def _complete(self, request: dict[str, Any]) -> Reply:
+        tries = 0
+        while True:
+            tries += 1
+            try:
+                async with self._slots:
+                    return await self._ask(request)
+            except _Passing as fault:
+                if tries > self._config.retries:
+                    raise EndpointError(f"{fault} (try {tries} of {tries})") from None
+                backoff = FIRST_WAIT * 2 ** min(tries - 1, 10) * random.uniform(0.75, 1.25)
+                await asyncio.sleep(min(fault.wait or backoff, LONGEST_WAIT))
+
+    async def _ask(self, request: dict[str, Any]) -> Reply:
+        import openai
+
+        config = self._config
+        sent = {new: value for key, value in request.items() if (new := self._spellings.get(key, key))}
+        try:
+            async with asyncio.timeout(config.timeout):
+                response = await self._client.chat.completions.with_raw_response.create(**sent)
+        except TimeoutError:
+            raise _Passing(
+                f"{config.url} gave no reply within endpoint.timeout={config.timeout:g} s"
+            ) from None
+        except openai.APIConnectionError as error:
+            cause = self._shown(str(error.__cause__ or "") or error.message)
+            raise _Passing(f"cannot reach {config.url}: {cause}") from None
+        except openai.APIStatusError as error:
+            if error.status_code in (400, 422) and self._respell(sent, error.response.text):
+                return await self._ask(request)
+            raise self._refusal(error.response) from None
+        try:
+            return _reply(response.text)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise _Passing(f"{config.url} gave no chat completion: {self._shown(response.text)!r}") from None
+
+    def _respell(self, sent: dict[str, Any], complaint: str) -> bool:
+        """Servers differ on two parameters. What one refuses is changed for all later requests."""
+        if "max_tokens" in sent and "max_completion_tokens" in complaint and not _OVERFLOW.search(complaint):
+            self._spellings["max_tokens"] = "max_completion_tokens"
+        elif "seed" in sent and re.search(r"\bseed\b", complaint):
+            self._spellings["seed"] = None
+        else:
+            return False
+        return True
+
+    def _refusal(self, response: Any) -> EndpointError:
+        status, config = response.status_code, self._config
+        message = f"{config.url} answered {status}: {self._shown(response.text)}"
+        if status in _PASSING or status >= 500:
+            wait = response.headers.get("retry-after", "")
+            return _Passing(message, float(wait) if re.fullmatch(r"\d+(\.\d+)?", wait) else 0.0)
+        if status in (401, 403):
+            return EndpointError(f"{message}. Put a valid key in the variable {config.key_variable}")
+        if status == 404:
+            return EndpointError(f"{message}. Check endpoint.model, and that endpoint.url ends as in /v1")
+        return (
+            ContextFull(message)
+            if status == 413 or _OVERFLOW.search(response.text)
+            else EndpointError(message)
+        )
+
+    def _shown(self, text: str) -> str:
+        """Some servers echo the key, and errors are stored with episodes."""
+        text = text.replace(self._key, "[key]") if self._key else text
+        return "".join(filter(str.isprintable, " ".join(text.split())[:_SHOWN_CHARS]))
+
+
+def _check_address(config: EndpointConfig) -> None:
+    if not config.url or not config.model:
+        raise UsageError("Name the server and its model in endpoint.url and endpoint.model.")
+    try:
+        url = urllib.parse.urlsplit(config.url)
+        valid = (
+            url.scheme in ("http", "https") and url.hostname and url.port != 0 and config.url.isprintable()
+        )
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UsageError("endpoint.url must be an address such as http://127.0.0.1:8000/v1.")
+    if url.username or url.password or url.query:
+        raise UsageError(
+            "endpoint.url is stored with the run, so it may hold no password and no query. Put the key in "
+            f"the variable {config.key_variable}."
+        )
+    if not config.key_variable.isidentifier():
+        raise UsageError("endpoint.key_variable is the name of an environment variable, not the key itself.")
+
+
+def _acceptable(message: Message) -> Message:
+    """Servers refuse a history with a malformed call. Its result already says what was wrong."""
+    if not message.get("tool_calls"):
+        return dict(message)
+    calls = [
+        {**logged, "function": {"name": call.name or "malformed", "arguments": "{}"}}
+        if call.error
+        else logged
+        for logged, call in zip(message["tool_calls"], Action.from_message(message).calls, strict=True)
+    ]
+    return {**message, "tool_calls": calls}
+
+
+def _reply(body: str) -> Reply:
+    choice = json.loads(storable(json.dumps(json.loads(body), ensure_ascii=False)))["choices"][0]
+    message = {
+        "reasoning_content": choice["message"].get("reasoning"),
+        **choice["message"],
+        "role": "assistant",
+    }
+    (message,) = to_episode([message], "").messages  # It knows the forms that content and calls take.
+    return Reply(Action.from_message(message), choice.get("finish_reason") == "length")

@@ -1,0 +1,116 @@
+"""Writes and reads sets of episodes: JSON Lines, or `tfds:NAME` for tensorflow-datasets."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from agent_rl.analysis.formats import MESSAGE_KEYS, to_episode
+from agent_rl.analysis.logs import read_episodes
+from agent_rl.analysis.records import OnBadLine
+from agent_rl.envs.faults import describe
+from agent_rl.envs.tasks import plain, tfds_rows
+from agent_rl.episode import Episode
+from agent_rl.errors import UsageError
+from agent_rl.training import storage
+
+_TFDS = "tfds:"
+
+
+def location(name: str) -> epath.Path:
+    """The file or folder that `write` fills."""
+    if not name.startswith(_TFDS):
+        if not name.endswith(".jsonl"):
+            raise UsageError(f"Episodes go to FILE.jsonl or to tfds:NAME, not to {name}.")
+        return storage.absolute(name)
+    import tensorflow_datasets as tfds  # Slow to import, and seldom needed.
+
+    name = name.removeprefix(_TFDS)
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise UsageError(f"A dataset's name has lower-case letters, digits and _ only, unlike {name!r}.")
+    if name in tfds.list_builders(with_community_datasets=False):
+        raise UsageError(f"The catalogue of tensorflow-datasets already has a {name}. Choose another name.")
+    return storage.absolute(tfds.core.constants.get_default_data_dir()) / name
+
+
+def write(name: str, episodes: Callable[[], Iterable[Episode]]) -> None:
+    """Replaces the set. The episodes are streamed, so they need not fit in memory."""
+    path = location(name)
+    with storage.writing(path):
+        if name.startswith(_TFDS):
+            return _write_tfds(path, episodes)
+        partial = path if storage.is_remote(path) else path.with_name(f".{path.name}.partial")
+        with partial.open("wb") as file:
+            for episode in episodes():
+                file.write(storage.json_line(episode.to_record()).encode())
+        if partial != path:
+            os.replace(partial, path)
+
+
+def read(name: str, on_bad_line: OnBadLine) -> Iterator[Episode]:
+    """The episodes of a file or folder of logs, or of `tfds:NAME[:SPLIT]`."""
+    if not name.startswith(_TFDS):
+        yield from read_episodes(name, on_bad_line)
+        return
+    try:
+        for number, row in enumerate(tfds_rows(name.removeprefix(_TFDS), "train"), 1):
+            try:
+                yield to_episode(_record(row), f"{name}:{number}")
+            except (ValueError, TypeError, RecursionError) as error:
+                on_bad_line(f"{name}, item {number}: {error}")
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Reading {name} raised {describe(error)}") from error
+
+
+def _record(row: Mapping[str, Any]) -> Any:
+    record = json.loads(json.dumps(row, default=plain))
+    if isinstance(record.get("episode"), str):
+        return json.loads(record["episode"])
+    for key in MESSAGE_KEYS:
+        if isinstance(columns := record.get(key), dict):  # A sequence of features comes column by column.
+            record[key] = [
+                dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
+            ]
+    return record
+
+
+def _write_tfds(path: epath.Path, episodes: Callable[[], Iterable[Episode]]) -> None:
+    import tensorflow_datasets as tfds
+
+    class Info(tfds.core.DatasetInfo):
+        def initialize_from_bucket(self) -> None:
+            """Some releases would look for this dataset in Google's bucket."""
+
+    with tfds.core.registered.skip_registration():
+
+        class Episodes(tfds.core.GeneratorBasedBuilder):
+            name = path.name
+            VERSION = tfds.core.Version("1.0.0")
+
+            def _info(self) -> Any:
+                text = tfds.features.Text()
+                features = {"task_id": text, "success": np.bool_, "reward": np.float64, "episode": text}
+                return Info(
+                    builder=self,
+                    description="Episodes from agent-rl collect. `episode` is the whole record, as JSON.",
+                    features=tfds.features.FeaturesDict(features),
+                    disable_shuffling=True,
+                )
+
+            def _split_generators(self, manager: Any) -> dict[str, Any]:
+                return {"train": self._generate_examples()}
+
+            def _generate_examples(self) -> Iterator[tuple[int, dict[str, Any]]]:
+                for number, e in enumerate(episodes()):
+                    outcome = {"task_id": e.task.id, "success": e.success, "reward": e.reward}
+                    yield number, {**outcome, "episode": json.dumps(e.to_record())}
+
+    (path / "1.0.0").rmtree(missing_ok=True)
+    builder = Episodes(data_dir=os.fspath(path.parent), file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
