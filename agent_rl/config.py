@@ -64,6 +64,8 @@ class EnvConfig:
     train_tasks: str | None = key(None, "A task source; unset uses the environment's own tasks.")
     validation_tasks: str | None = key(None, "The same, for choosing the best checkpoint.")
     test_tasks: str | None = key(None, "The same, for the final table.")
+    mistakes: str | None = key(None, "A file from `loops --tasks-out`. Each split gains its tasks' cuts.")
+    mistake_share: float = key(0.25, "Share of training tasks that start from a mistake.", least=0, most=1)
     shuffle: bool = key(True, "Shuffle the training tasks in each pass. Switch off for a curriculum.")
     isolation: Literal["thread", "process"] = key("thread", "Where each episode's environment runs.")
     timeout: float = key(120.0, "Seconds that one `reset` or `step` may take.", above=0)

@@ -126,6 +126,7 @@ def check(
     *,
     isolation: str = "thread",
     timeout: float = 60.0,
+    expert: bool = True,
 ) -> None:
     """Raises a `UsageError` that names each contract mistake found in a few short episodes.
 
@@ -138,6 +139,7 @@ def check(
         kwargs: For the environment's constructor.
         isolation: `thread` or `process`.
         timeout: Seconds for each call.
+        expert: Whether to follow the environment's expert too, if it has one.
     """
     make_env = registry.factory(env, kwargs)
     if tasks is None or isinstance(tasks, str | os.PathLike):
@@ -146,7 +148,7 @@ def check(
     spread = [tasks[index * len(tasks) // count] for index in range(count)]  # Neighbours often fail alike.
     mistakes: dict[str, str] = {}
     faults: dict[str, str] = {}
-    passed: set[str] = set()
+    passed = set() if expert else {_EXPERT}
     hangs = 0
     with make_runner(make_env, isolation, timeout) as runner:
         for task in as_tasks("The list of tasks", lambda: spread):

@@ -25,13 +25,15 @@ _PROGRAM = (
 # The guard leads the worker's process group. Its input closes when the parent dies, however it dies; it
 # then leaves an idle worker a moment to exit by itself, and kills the group. A thread in the worker could
 # not do this while an environment spins in C with the interpreter lock held.
-_GUARD = ("/bin/sh", "-c", "read _; sleep 2; kill -s KILL 0")
+_GUARD = ("/bin/sh", "-c", "trap '' TERM; read _; sleep 2; kill -s KILL 0")
 
 
 def serve(descriptor: int) -> None:
     """The worker's main loop: answers each request with `(error, result)` until the parent hangs up."""
     os.set_inheritable(descriptor, False)  # Or a child of the environment would hide a crash.
     del sys.argv[1:]
+    # A scheduler sends SIGTERM to the whole job, and the trainer needs its environments to finish the step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     connection = Connection(descriptor)
     host: Host | None = None
     with contextlib.suppress(EOFError, OSError):

@@ -18,7 +18,7 @@ from agent_rl.skills.library import Library
 from agent_rl.skills.skill import Skill
 from agent_rl.training import actor, credit, hints, metrics
 from agent_rl.training.batch import Batch
-from agent_rl.training.learner import Learner, Lesson
+from agent_rl.training.learner import Learner, Lesson, snapshots
 from agent_rl.training.speed import Meter
 from agent_rl.training.update import Weights
 from agent_rl.training.world import Stream, World
@@ -60,9 +60,7 @@ class OnPolicy:
         self._lifts: list[float] = []
         self._groups: list[Group] = []
         self._skills_row: dict[str, Any] = {}
-        lags = config.has_teacher and teacher is None and config.teacher.sync_every != 1
-        self.snapshots = ("teacher",) * lags + ("reference",) * (config.grpo.kl > 0)
-        """The copies of the weights that this stage needs. A teacher synchronised each step is none."""
+        self.snapshots = snapshots(config)
 
     def lesson(self, step: int, meter: Meter) -> Lesson:
         config, learner = self._config, self._learner

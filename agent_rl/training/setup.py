@@ -8,7 +8,6 @@ from collections.abc import Callable
 from etils import epath
 from jax.sharding import Mesh
 
-from agent_rl import hosts
 from agent_rl.chat import Chat
 from agent_rl.config import SCRATCH, Config
 from agent_rl.envs.protocol import Env
@@ -67,7 +66,7 @@ def set_up(
     if resumed.stage == config.method and resumed.step > config.steps:
         raise UsageError(f"The run in {folder.path} is at step {resumed.step}. Set steps to that or more.")
     mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
-    objective = make_objective(config)
+    dtype, objective = models.compute_dtype(config), make_objective(config)
     credit.advantage_function(config.grpo.advantage)
     boards.check_installed(config)
     world = stack.enter_context(contextlib.closing(World(config, env)))
@@ -91,17 +90,16 @@ def set_up(
     teacher = _frozen_teacher(config, chat, mesh)
     library = None
     if config.method == "skill_sd":
-        library = stack.enter_context(contextlib.closing(Library(config.skills, make_writer(config, mesh), fixed)))
+        writer = make_writer(config, lambda name: models.load_model(name, dtype, mesh=mesh))
+        library = stack.enter_context(contextlib.closing(Library(config.skills, writer, fixed)))
 
     if resumed == START:
         learner = Learner(models.new_student(config, described, mesh), config, objective)
     else:
-        learner = Learner(
-            models.restored(folder.path, resumed, mesh, models.compute_dtype(config)), config, objective
-        )
+        learner = Learner(models.restored(folder.path, resumed, mesh, dtype), config, objective)
     folder.begin(world.digest(), resumed)
     if resumed == START:
-        hosts.on_first(lambda: _copy_description(described, chat, folder.path / "model"))
+        folder.write(lambda: _copy_description(described, chat, folder.path / "model"))
         if learner.frozen:
             checkpoints.save(BASE, {"frozen": learner.frozen}, {})
 
