@@ -29,11 +29,11 @@ _TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or f
 _OPEN = "env.kwargs"
 
 
-def keys(cls: type = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
+def key_fields(cls: type = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
     """Every key's dotted name and field."""
     for field in dataclasses.fields(cls):
         if dataclasses.is_dataclass(field.type):
-            yield from keys(typing.cast(type, field.type), f"{prefix}{field.name}.")
+            yield from key_fields(typing.cast(type, field.type), f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, field
 
@@ -70,7 +70,7 @@ def resolve(source: Any, overrides: Sequence[str] = ()) -> Config:
     if not isinstance(source, Mapping):
         raise UsageError(f"A config is a preset's name, a file or a ConfigDict, not {type(source).__name__}.")
     values = flatten(source)
-    fields = dict(keys())
+    fields = dict(key_fields())
     texts = dict(map(_split, overrides))
     # A preset's arguments belong to its own environment.
     if texts.get("env.name", values.get("env.name")) != values.get("env.name"):

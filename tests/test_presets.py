@@ -82,7 +82,7 @@ def test_the_reference_lists_every_key_as_the_code_has_it():
             else ""
         )
         + f"{field.metadata['doc']} |"
-        for name, field in presets.keys()
+        for name, field in presets.key_fields()
     ]
     listed = [line for line in page.partition("## Keys")[2].splitlines() if line.startswith("| `")]
     assert listed == rows, "docs/config.md should list:\n" + "\n".join(rows)
