@@ -15,9 +15,8 @@ from etils import epath
 from agent_rl import hosts, presets, runtime
 from agent_rl.analysis.report import write_report
 from agent_rl.analysis.runs import Batch, Run
-from agent_rl.analysis.statistics import summarize
-from agent_rl.envs.protocol import Env
 from agent_rl.model import Model
+from agent_rl.serving.harness import is_harness
 from agent_rl.skills.skill import to_document
 from agent_rl.training import actor, health, storage
 from agent_rl.training.boards import Boards
@@ -29,7 +28,7 @@ from agent_rl.training.setup import START, Parts, Stage, set_up
 from agent_rl.training.speed import Meter
 
 
-def train(config: Any, workdir: epath.PathLike, env: Callable[..., Env] | None = None) -> list[Row]:
+def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None = None) -> list[Row]:
     """Trains, or resumes the run in `workdir`, and returns each stage's test rows.
 
     On SIGTERM it finishes the step, saves, and raises `SystemExit(0)`.
@@ -37,12 +36,14 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Env] | None =
     Args:
         config: A preset's name, a config file, a ConfigDict, or a nested dict of the keys to change.
         workdir: The run folder.
-        env: An environment's class, in place of `env.name`. It is called with `env.kwargs`.
+        env: An environment's class, in place of `env.name`, or a harness, `run(task, base_url)`, in place
+            of `env.harness`. It is called with `env.kwargs`.
     """
     config = presets.resolve(config)
     if env is not None:
         name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', type(env).__name__)}"
-        config = dataclasses.replace(config, env=dataclasses.replace(config.env, name=name))
+        keys: dict[str, Any] = {"harness": name} if is_harness(env) else {"name": name, "harness": None}
+        config = dataclasses.replace(config, env=dataclasses.replace(config.env, **keys))
     runtime.start()
     display = Display()
     with _Sigterm() as sigterm, hosts.together(), contextlib.ExitStack() as stack:
@@ -157,6 +158,9 @@ class _Loop:
         (row,) = self.evaluate(
             self.learner.model(), mark, "validation", [self.config.eval.validation_temperature]
         )
+        if row["success"] is None:
+            self.display.say(f"Validation at step {mark.step}: no episode could be scored")
+            return [-1.0, 0.0]
         self.display.say(
             f"Validation at step {mark.step}: success {row['success']:.0%}, reward {row['reward']:.3f}"
         )
@@ -191,7 +195,11 @@ class _Loop:
         played = [(job.temperature, episode) for job, episode in zip(jobs, episodes, strict=True)]
         place = {"stage": mark.stage, "step": mark.step, **more, "split": split}
         rows = [
-            {**place, "temperature": temperature, **summarize([e for t, e in played if t == temperature])}
+            {
+                **place,
+                "temperature": temperature,
+                **world.summarize([e for t, e in played if t == temperature]),
+            }
             for temperature in dict.fromkeys(temperatures)
         ]
         self.folder.log_episodes(mark, split, played)

@@ -42,7 +42,9 @@ def writing(path: epath.Path) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except Exception if is_remote(path) else OSError as error:  # noqa: B030 (HTTP errors have no one class)
+    except Exception as error:
+        if not is_remote(path) and not isinstance(error, OSError):  # A store's errors have no one class.
+            raise
         cure = "Check the bucket, its quota and" if is_remote(path) else "Free some space or mend"
         raise UsageError(
             f"Cannot write {path}: {error}. {cure} the permissions; the same command then resumes from the "
