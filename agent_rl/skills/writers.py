@@ -13,7 +13,7 @@ from agent_rl.config import SCRATCH, Config
 from agent_rl.endpoint import Endpoint
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError, unknown
-from agent_rl.model import Model
+from agent_rl.model import Architecture, Model
 from agent_rl.sampling import Request, Sampler
 from agent_rl.sampling.weights import host_mesh
 from agent_rl.skills import builtin, prompts
@@ -104,8 +104,7 @@ class LocalWriter(Writer):
             self._chat = Chat.load(model.folder, thinking=False)
         except UsageError:  # Its template has no such switch.
             self._chat = Chat.load(model.folder)
-        wanted = config.rollout.max_tokens + _REQUEST_TOKENS + LOCAL_ANSWER_TOKENS
-        self._context = min(wanted, model.architecture.context)
+        self._context = local_context(config, model.architecture)
         self._queue: list[tuple[Episode, Future]] = []
 
     def submit(self, episode: Episode) -> Future:
@@ -157,6 +156,11 @@ class LocalWriter(Writer):
                 return ids
             chars = min(chars, len(messages[0]["content"])) * 3 // 4
         raise ValueError(f"the request does not fit in {self._context} tokens")
+
+
+def local_context(config: Config, arch: Architecture) -> int:
+    """The tokens of one request to the local writer, with its answer."""
+    return min(config.rollout.max_tokens + _REQUEST_TOKENS + LOCAL_ANSWER_TOKENS, arch.context)
 
 
 def _seed(episode: Episode, config: Config) -> int:
