@@ -5,6 +5,7 @@ can then see only itself and the ancestors of its first token. It reads those a 
 no tokens × tokens array and costs what the deepest episode costs, however many share the row.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from agent_rl.model import BATCH, Attend, product
+from agent_rl.training import fused
 
 Queries = Float[Array, "kv_heads blocks queries dim"]
 Keys = Float[Array, "kv_heads tokens dim"]
@@ -31,12 +33,14 @@ class Tree(NamedTuple):
     """How many blocks of `keys` the deepest block needs."""
 
 
-def tree_attention(tree: Tree) -> Attend:
-    """The decoder's `attend` for the tokens of `tree`."""
+def tree_attention(tree: Tree, choose: Callable[..., fused.Kernel | None] = fused.choose) -> Attend:
+    """The decoder's `attend` for the tokens of `tree`: the kernel that `choose` names, or the plain path."""
 
     def on_device(q: Array, k: Array, v: Array, tree: Tree, window: Array) -> Array:
         tree = jax.tree.map(lambda x: x[0], tree)
         _, tokens, kv_heads, dim = k.shape
+        if kernel := choose(jax.sharding.get_abstract_mesh(), q.dtype, tokens, dim):
+            return kernel(q[0], k[0], v[0], tree.positions, tree.ends, window)[None]
         grouped = q.reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1)
         blocked = grouped.reshape(kv_heads, len(tree.keys), -1, dim)
         out = _attend(blocked, k[0].swapaxes(0, 1), v[0].swapaxes(0, 1), tree, window)

@@ -1,0 +1,101 @@
+"""Attention over the tree of `attention.py` in an accelerator's own kernel.
+
+Both kernels take the tree as a mask, which is made for a band of queries at a time and serves all heads.
+So they share what the plain path shares, and a window is only one more term of the mask.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+Heads = Float[Array, "tokens heads dim"]
+Kernel = Callable[[Heads, Heads, Heads, Array, Array, Array], Heads]
+"""From one device's q, k and v, its row's `positions` and `ends`, and the layer's window."""
+
+_SPLASH_BLOCKS = (512, 256, 128)
+_SPLASH_MASK_ENTRIES = 2**26
+"""The most that a band's mask may have. The kernel reads each as four bytes."""
+_CUDNN_BANDS, _CUDNN_SMALLEST_BAND = 8, 1024
+
+
+def choose(mesh: AbstractMesh, dtype: DTypeLike, tokens: int, head_dim: int) -> Kernel | None:
+    """The kernel for the devices of `mesh`, or None where the plain path must serve."""
+    kind = mesh.abstract_device.device_kind if mesh.abstract_device else "cpu"
+    if dtype != jnp.bfloat16:  # The kernels would round float32 operands.
+        return None
+    if kind.startswith("TPU") and tokens % _SPLASH_BLOCKS[-1] == 0 and head_dim in (64, 128, 256):
+        return splash
+    if kind.startswith("NVIDIA") and head_dim % 8 == 0 and head_dim <= _widest_cudnn_head():
+        return cudnn
+    return None
+
+
+def _widest_cudnn_head() -> int:
+    generation = float(jax.local_devices()[0].compute_capability)
+    return 256 if 9 <= generation < 10 else 128 if generation >= 8 else 0
+
+
+def _visible(
+    queries: Int[Array, " queries"], keys: int, positions: Array, ends: Array, window: Array
+) -> Bool[Array, "queries keys"]:
+    """Which of the row's first `keys` tokens each query sees."""
+    query = queries[:, None]
+    near = positions[query] - positions[:keys] < window
+    return (jnp.arange(keys) <= query) & (query < ends[:keys]) & near
+
+
+def splash(
+    q: Heads, k: Heads, v: Heads, positions: Array, ends: Array, window: Array, interpret: bool = False
+) -> Heads:
+    """The TPU's kernel. It skips each block of keys that a block of queries does not see."""
+    from jax.experimental.pallas.ops.tpu import splash_attention  # Slow to import, and CPUs do not need it.
+
+    tokens, heads, dim = q.shape
+    block = next(size for size in _SPLASH_BLOCKS if tokens % size == 0)
+    most = max(block, min(tokens, _SPLASH_MASK_ENTRIES // tokens))
+    band = max(size for size in range(block, most + 1, block) if tokens % size == 0)
+    # Float32 outside the bands, so that their gradients are summed in it.
+    keys, values = (x.swapaxes(0, 1).astype(jnp.float32) for x in (k, v))
+
+    # The backward pass makes each band's mask again, where it would otherwise keep tokens × tokens of them.
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("attended"))
+    def attend(part: tuple[Array, Array]) -> Array:
+        queries, indices = part
+        kernel = splash_attention.make_splash_mha_single_device(
+            _visible(indices, tokens, positions, ends, window)[None],
+            block_sizes=splash_attention.BlockSizes(*[block] * 8),
+            residual_checkpoint_name="attended",
+            interpret=interpret,
+        )
+        # JAX traces this flag and then branches on it, though it only names a scope.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(queries, keys.astype(q.dtype), values.astype(q.dtype))
+
+    bands = q.reshape(-1, band, heads, dim).swapaxes(1, 2)
+    return jax.lax.map(attend, (bands, jnp.arange(tokens).reshape(-1, band))).swapaxes(1, 2).reshape(q.shape)
+
+
+def cudnn(
+    q: Heads, k: Heads, v: Heads, positions: Array, ends: Array, window: Array, interpret: bool = False
+) -> Heads:
+    """The GPU's kernel, or with `interpret` XLA's version of it. A band reads all keys up to its own end."""
+    tokens = len(q)
+    band = _CUDNN_SMALLEST_BAND * -(-tokens // (_CUDNN_BANDS * _CUDNN_SMALLEST_BAND))
+    keys, values = k.astype(jnp.float32), v.astype(jnp.float32)
+
+    def attend(start: int, stop: int) -> Heads:
+        return jax.nn.dot_product_attention(
+            q[start:stop],
+            keys[:stop].astype(q.dtype),
+            values[:stop].astype(q.dtype),
+            mask=_visible(jnp.arange(start, stop), stop, positions, ends, window),
+            scale=1.0,
+            implementation="xla" if interpret else "cudnn",
+        )
+
+    return jnp.concatenate([attend(start, min(start + band, tokens)) for start in range(0, tokens, band)])
