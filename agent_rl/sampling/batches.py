@@ -10,7 +10,7 @@ from agent_rl.sampling.cache import Blocks, Table
 from agent_rl.sampling.pages import Context
 from agent_rl.sampling.programs import Chunk, Rows
 
-_SHORT_BLOCK, _LONG_BLOCK = 16, 128
+SHORT_BLOCK, _LONG_BLOCK = 16, 128
 
 
 @dataclasses.dataclass
@@ -40,7 +40,7 @@ class Row:
 
 def empty_chunk(replicas: int, size: int, block: int, entries: int) -> Chunk:
     """Short blocks are half empty on average, so they come in twice the number; long ones need a spare."""
-    blocks = 2 * size // block if block == _SHORT_BLOCK else size // block + 1
+    blocks = 2 * size // block if block == SHORT_BLOCK else size // block + 1
     flat = [np.zeros((replicas, size), np.int32) for _ in range(4)]
     table = Table(*np.zeros((2, replicas, blocks, entries), np.int32))
     return Chunk(*flat[:3], table, Blocks(np.zeros((replicas, blocks, block), np.int32), flat[3]))
@@ -59,7 +59,7 @@ def next_chunk(queues: Sequence[collections.deque[Span]], sizes: Sequence[int], 
     waiting = max(sum(map(len, queue)) for queue in queues)
     size = next((size for size in sizes[:0:-1] if waiting > size // 2), sizes[0])
     long = size > _LONG_BLOCK and all(len(queue[0]) >= size for queue in queues if queue)
-    block = _LONG_BLOCK if long else _SHORT_BLOCK
+    block = _LONG_BLOCK if long else SHORT_BLOCK
     chunk = empty_chunk(len(queues), size, block, entries)
     for replica, queue in enumerate(queues):
         used = 0

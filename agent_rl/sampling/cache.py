@@ -59,11 +59,16 @@ def paged_attention(
 
     def on_device(sharded: tuple, layer: Array, window: Array) -> tuple[Array, Cache]:
         (q, k, v), cache, (positions, slots, table, blocks) = jax.tree.map(lambda x: x[0], sharded)
-        size, first = cache[0].shape[2], layer * (cache[0].shape[0] // layers)
+        pages, kv_heads, size, dim = cache[0].shape
+        first = layer * (pages // layers)
+        # A row at a time: to write all heads at once, the TPU's compiler would transpose the whole cache.
+        page, offset = first + slots[:, None] // size, slots[:, None] % size
+        rows = (page * kv_heads + jnp.arange(kv_heads)) * size + offset
         keys, values = (
-            stored.at[first + slots // size, :, slots % size].set(
-                new.view(stored.dtype), mode="promise_in_bounds"
-            )
+            stored.reshape(-1, dim)
+            .at[rows]
+            .set(new.view(stored.dtype), mode="promise_in_bounds")
+            .reshape(stored.shape)
             for stored, new in zip(cache, (k, v), strict=True)
         )
         gather = (lambda x: x[:, None]) if blocks is None else (lambda x: x[blocks.tokens])

@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 from agent_rl.errors import UsageError
 from agent_rl.model import BATCH, Architecture
-from agent_rl.sampling import batches, programs
+from agent_rl.sampling import batches, memory, programs
 from agent_rl.sampling.cache import PAGES_PER_READ, abstract_cache
 from agent_rl.sampling.pages import Pages
 from agent_rl.sampling.weights import sampling_copy
@@ -29,7 +29,6 @@ DECODE_STEPS = 32
 """Tokens that one device call may sample. Stop strings are looked for between calls, so they get fewer."""
 _STEPS_WITH_STOP_STRINGS = 8
 _FEWEST_ROWS = 8
-_CPU_CACHE_BYTES = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,29 +73,39 @@ class Sampler:
     ):
         self.arch, self.dtype, self.max_tokens = arch, dtype, max_tokens
         self.stop_ids = tuple(sorted(stop_ids))
-        self.mesh = mesh
+        self.mesh, self.concurrency = mesh, concurrency
         self.replicas = mesh.size // mesh.shape["tensor"]
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         self.chunk_sizes = (64, 256) if on_cpu else (256, 2048)
         self.page_size = 16 if max_tokens <= 1024 else 64 if on_cpu else 128
         per_context = -(-max_tokens // self.page_size)
         self.table_entries = -(-2 * per_context // PAGES_PER_READ) * PAGES_PER_READ
-        if cache_tokens is None:
-            cache_tokens = min(-(-concurrency // self.replicas) * max_tokens, self._affordable_tokens())
-        elif cache_tokens < max_tokens:
+        if cache_tokens is not None and cache_tokens < max_tokens:
             raise UsageError(f"rollout.cache_tokens must hold one whole context of {max_tokens} tokens.")
-        self._page_count = 1 + max(per_context, -(-cache_tokens // self.page_size))
-        self.cache_shape = abstract_cache(arch, mesh, self._page_count, self.page_size, dtype)
+        self._chosen_tokens = cache_tokens
+        self._useful_tokens = -(-concurrency // self.replicas) * per_context * self.page_size
+        self.size_cache(None)
         self.computed_tokens = 0
         """Tokens run through the model so far, without padding."""
         self.padded_tokens = 0
         """The same with padding."""
         self._clear()
 
+    def size_cache(self, free: int | None) -> None:
+        """Sets `cache_tokens` and `cache_shape` for devices with `free` bytes each, or None for a CPU."""
+        numbers = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_dim // self.mesh.shape["tensor"]
+        affordable = memory.cache_bytes(free) // (numbers * jnp.dtype(self.dtype).itemsize)
+        tokens = self._chosen_tokens or max(self.max_tokens, min(self._useful_tokens, affordable))
+        pages = -(-tokens // self.page_size)
+        self.cache_tokens, self._page_count = pages * self.page_size, 1 + pages
+        self.cache_shape = abstract_cache(self.arch, self.mesh, self._page_count, self.page_size, self.dtype)
+
     @contextlib.contextmanager
     def using(self, variables: Any) -> Iterator["Sampler"]:
         """Samples from `variables`, with an empty cache. Both are freed on leaving, to make room to train."""
         self._variables = sampling_copy(variables, self.mesh, self.dtype)
+        self.size_cache(memory.free_bytes(self.mesh.devices.flat[0]))
+        self._pages = self._new_pages()
         self._cache = (_zeros(self.cache_shape)(), _zeros(self.cache_shape)())
         try:
             yield self
@@ -136,18 +145,12 @@ class Sampler:
     def _clear(self) -> None:
         self._variables: Any = None
         self._cache: Any = None
-        self._pages = [
-            Pages(self._page_count, self.page_size, self.table_entries) for _ in range(self.replicas)
-        ]
+        self._pages = self._new_pages()
         self._waiting: list[tuple[Request, SampleFuture]] = []
         self._running: list[list[tuple[Request, SampleFuture, batches.Row]]] = [[] for _ in self._pages]
 
-    def _affordable_tokens(self) -> int:
-        """What a quarter of a device's memory holds."""
-        stats = self.mesh.devices.flat[0].memory_stats()
-        budget = stats["bytes_limit"] // 4 if stats else _CPU_CACHE_BYTES
-        numbers = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_dim // self.mesh.shape["tensor"]
-        return budget // (numbers * jnp.dtype(self.dtype).itemsize)
+    def _new_pages(self) -> list[Pages]:
+        return [Pages(self._page_count, self.page_size, self.table_entries) for _ in range(self.replicas)]
 
     def _put(self, arrays: Any) -> Any:
         return jax.device_put(arrays, NamedSharding(self.mesh, P(BATCH)))
@@ -179,7 +182,7 @@ class Sampler:
         return queues
 
     def _decode(self) -> None:
-        count = max(_FEWEST_ROWS, 1 << (max(map(len, self._running)) - 1).bit_length())
+        count = decode_rows(max(map(len, self._running)))
         watching = any(request.stopped for running in self._running for request, _, _ in running)
         members = [[row for _, _, row in running] for running in self._running]
         steps = _STEPS_WITH_STOP_STRINGS if watching else DECODE_STEPS
@@ -217,6 +220,11 @@ class Sampler:
         if new and (ids[-1] in self.stop_ids or len(ids) == request.max_tokens):
             return Sample(ids, row.logprobs, truncated=ids[-1] not in self.stop_ids)
         return None
+
+
+def decode_rows(replies: int) -> int:
+    """The rows that a replica decodes for this many replies."""
+    return max(_FEWEST_ROWS, 1 << (replies - 1).bit_length())
 
 
 @functools.cache

@@ -22,6 +22,10 @@ def sampling_dtype(path: tuple, leaf: Any, dtype: str) -> Any:
     return dtype if path[-1].key in ("kernel", "embedding", "head") else leaf.dtype
 
 
+def needs_copy(leaf: Any, dtype: Any, target: NamedSharding) -> bool:
+    return leaf.dtype != dtype or not leaf.sharding.is_equivalent_to(target, leaf.ndim)
+
+
 def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
     """`variables` on this host's `mesh`, in the compute type and split over `tensor` only.
 
@@ -31,7 +35,7 @@ def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
 
     def copy(path: tuple, leaf: jax.Array, target: NamedSharding) -> jax.Array:
         kind = sampling_dtype(path, leaf, dtype)
-        if leaf.dtype != kind or not leaf.sharding.is_equivalent_to(target, leaf.ndim):
+        if needs_copy(leaf, kind, target):
             leaf = _cast(target, kind)(leaf)
         shards = [shard.data for shard in leaf.addressable_shards]
         return jax.make_array_from_single_device_arrays(leaf.shape, NamedSharding(mesh, target.spec), shards)
