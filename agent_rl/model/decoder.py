@@ -4,6 +4,7 @@ It has no attention algorithm of its own. The caller's `attend` decides which ke
 what is cached, so sampling and training differ in nothing else. `weights.py` describes the variables.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from agent_rl.errors import unknown
 from agent_rl.model.architecture import NO_WINDOW, Architecture
 from agent_rl.model.products import matmul
 from agent_rl.model.rope import rotate
-from agent_rl.model.sharding import constrain, look_up
+from agent_rl.model.sharding import constrain, look_up, split_tokens
 from agent_rl.model.weights import PROJECTIONS, Variables
 
 # (q [P, N, heads, D], k [P, N, kv_heads, D], v, layer, window, cache) -> (out [P, N, heads, D], cache).
@@ -87,6 +88,8 @@ class Layer(nn.Module):
     arch: Architecture
     attend: Attend
     dtype: DTypeLike
+    between: Callable[[Array], Array]
+    """Lays the residual stream out for its way from one layer to the next."""
 
     @nn.compact
     def __call__(
@@ -103,6 +106,7 @@ class Layer(nn.Module):
                 _norm(x, self.get_variable("params", name), arch) if self.has_variable("params", name) else x
             )
 
+        x = constrain(x, "width")
         h = norm("attention_norm", x)
         q, k, v = (project(f"{name}_proj", h).reshape(*x.shape[:2], -1, arch.head_dim) for name in "qkv")
         table = jnp.where(window == NO_WINDOW, tables[0], tables[1]) if arch.window_rope else tables[0]
@@ -117,7 +121,7 @@ class Layer(nn.Module):
         h = norm("mlp_norm", x)
         h = (nn.gelu if arch.gemma else nn.silu)(project("gate_proj", h)) * project("up_proj", h)
         x += norm("mlp_output_norm", project("down_proj", h))
-        return (constrain(x, "width"), cache), None
+        return (self.between(x), cache), None
 
 
 class Decoder(nn.Module):
@@ -136,11 +140,15 @@ class Decoder(nn.Module):
         tables = tuple(rope.table(positions, arch.head_dim) for rope in (arch.rope, arch.window_rope) if rope)
 
         policy = REMAT[self.remat]
+        # The backward pass keeps every layer's input, which is the largest array of a long row.
+        between = split_tokens if policy else functools.partial(constrain, features="width")
         layers = nn.scan(
             nn.remat(Layer, policy=policy, prevent_cse=False) if policy else Layer,
             variable_axes={"params": 0, "lora": 0},
             in_axes=(0, 0, nn.broadcast),
             check_constancy_invariants=False,  # It would trace the layer twice.
-        )(arch, self.attend, self.dtype, name="layers")
-        (x, cache), _ = layers((x, cache), jnp.arange(arch.layers), jnp.asarray(arch.windows), tables)
-        return _norm(x, self.get_variable("params", "final_norm"), arch), cache
+        )(arch, self.attend, self.dtype, between, name="layers")
+        (x, cache), _ = layers(
+            (between(x), cache), jnp.arange(arch.layers), jnp.asarray(arch.windows), tables
+        )
+        return _norm(constrain(x, "width"), self.get_variable("params", "final_norm"), arch), cache

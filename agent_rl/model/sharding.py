@@ -88,6 +88,11 @@ def constrain(x: jax.Array, features: str) -> jax.Array:
     return _pin(x, PartitionSpec(BATCH, None, _TENSOR.get(features)))
 
 
+def split_tokens(x: jax.Array) -> jax.Array:
+    """Pins activations `[P, N, width]` so that the devices along `tensor` each hold some of the tokens."""
+    return _pin(x, PartitionSpec(BATCH, "tensor"))
+
+
 def look_up(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
     """`embedding[tokens]`. Devices exchange the rows that they looked up, never the table."""
     return constrain(_pin(jnp.asarray(embedding)[tokens], PartitionSpec("data", None, "fsdp")), "width")
