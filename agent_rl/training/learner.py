@@ -43,6 +43,12 @@ def make_objective(config: Config) -> update.Objective:
     return update.Objective(config.grpo, config.teacher.term, extra)
 
 
+def snapshots(config: Config) -> tuple[str, ...]:
+    """The copies of the weights that the method needs. A teacher synchronised each step is none."""
+    lags = config.has_teacher and config.method != "opd" and config.teacher.sync_every != 1
+    return ("teacher",) * lags + ("reference",) * (config.grpo.kl > 0 and config.method != "sft")
+
+
 @dataclasses.dataclass(frozen=True)
 class Lesson:
     """What to learn from a batch."""
@@ -81,6 +87,7 @@ class Learner:
             self.snapshot(name)
 
     def snapshot(self, name: str) -> None:
+        self.state.pop(name, None)  # The old copy and the new one need not fit together.
         self.state[name] = jax.tree.map(jnp.copy, self.state["trainable"])
 
     def score(
