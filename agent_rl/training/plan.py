@@ -1,0 +1,268 @@
+"""What a run would hold on each chip, from shapes alone and from compiling its real programs."""
+
+import dataclasses
+import functools
+import math
+import pathlib
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from etils import epath
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from agent_rl import losses, presets
+from agent_rl.config import SCRATCH, Config
+from agent_rl.errors import UsageError
+from agent_rl.model import (
+    BATCH,
+    Model,
+    abstract_variables,
+    check_mesh,
+    make_mesh,
+    read_architecture,
+    shardings,
+)
+from agent_rl.sampling import Sampler, batches, programs
+from agent_rl.sampling.sampler import DECODE_STEPS, decode_rows
+from agent_rl.sampling.weights import needs_copy, sampling_dtype
+from agent_rl.skills.writers import local_context
+from agent_rl.training import actor, fused, hints, learner, models, packing, scoring, update
+from agent_rl.training.setup import check_fit
+from agent_rl.training.topology import Chip, Slice
+
+SAMPLING, UPDATE, WORKING = "sampling", "update", "working memory"
+_STOP_IDS = (0, 1)
+"""Stand-ins, since no tokenizer is read. Their values change no shape."""
+_OVERFLOW = re.compile(r"(?is)out of memory.{0,30}hbm.*?([\d.]+)([GT])\b")
+"""The compiler's refusal, with the memory that the program and its arguments would take."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """A part of a step, and the bytes on each chip that it adds to those held throughout."""
+
+    name: str
+    parts: dict[str, int]
+    """Without `WORKING` if the arrays alone overflow, and so nothing was compiled."""
+    hlo: dict[str, str]
+    """The compiled programs, by name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    student: Model
+    teacher: Model | None
+    chip: Chip
+    held: dict[str, int]
+    phases: list[Phase]
+    sampler: Sampler
+    row_tokens: int
+    fused: bool
+
+    @property
+    def capacity(self) -> int:
+        return self.chip.capacity
+
+    def peak(self, phase: Phase) -> int:
+        return sum(self.held.values()) + sum(phase.parts.values())
+
+    @property
+    def overflowing(self) -> list[Phase]:
+        return [phase for phase in self.phases if self.peak(phase) > self.capacity]
+
+
+def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> Plan:
+    """Compiles each program at its largest shape. `starting` hears of each phase before its turn."""
+    if config.model.name == SCRATCH:
+        raise UsageError("A model from scratch has no config.json yet. Set model.name to a run of it.")
+    mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor, chips.devices)
+    host, capacity = make_mesh(-1, 1, config.mesh.tensor, chips.host), chips.chip.capacity
+    dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
+    student = _abstract_model(config.model.name, config, mesh, dtype, trained=True)
+    check_fit(config.model.name, student.folder, config, mesh)
+    frozen = dict(student.variables)
+    name = "lora" if "lora" in frozen else "params"
+    trainable = {name: frozen.pop(name)}
+    teacher = writer = None
+    if config.method == "opd" and config.teacher.model:
+        teacher = _abstract_model(config.teacher.model, config, mesh, dtype)
+        check_fit(config.teacher.model, teacher.folder, config, mesh)
+    if config.method == "skill_sd" and config.skills.writer == "local":
+        writer = _abstract_model(config.skills.writer_model or config.model.name, config, mesh, dtype)
+
+    held = {"trained weights": chip_bytes(trainable), "optimiser state": 2 * chip_bytes(trainable)}
+    held |= {f"{name} snapshot": chip_bytes(trainable) for name in learner.snapshots(config)}
+    others = {"frozen base": frozen, "teacher": teacher and teacher.variables}
+    others["skill writer"] = writer and writer.variables
+    held |= {name: chip_bytes(variables) for name, variables in others.items() if variables}
+    planner = _Planner(config, capacity - sum(held.values()), starting)
+
+    longest, hint = config.rollout.max_tokens, config.teacher.max_hint_tokens
+    shown = config.sft.skill_share or (hints.in_use(config) and config.skills.in_student_prompt)
+    row_tokens = packing.buckets(config.optimizer.pack_tokens, longest + hint * bool(shown))[-1]
+    chat: Any = types.SimpleNamespace(stop_ids=_STOP_IDS)
+    sampler = actor.make_sampler(dataclasses.replace(student, mesh=host), chat, config)
+    planner.sampling(SAMPLING, student, sampler)
+    if writer:
+        arch, requests = writer.architecture, config.rollout.tasks * config.skills.per_group
+        writing = Sampler(arch, host, dtype, _STOP_IDS, local_context(config, arch), requests)
+        # The student's own base runs the student's programs on fewer rows, so it needs no compiling.
+        alike = writer.folder == student.folder and requests <= sampler.concurrency
+        planner.sampling(f"skill writer's {SAMPLING}", writer, writing, planner.phases[0] if alike else None)
+    if teacher and config.teacher.acts:
+        acting = actor.make_sampler(dataclasses.replace(teacher, mesh=host), chat, config)
+        planner.sampling(f"teacher's {SAMPLING}", teacher, acting)
+    if config.has_teacher:  # The student and the reference score the same way, in less than an update takes.
+        planner.scoring(teacher or student, longest + hint * hints.in_use(config))
+    planner.learning(student, trainable, frozen, row_tokens)
+    kernel = fused.choose(mesh.abstract_mesh, np.dtype(dtype), row_tokens, student.architecture.head_dim)
+    return Plan(config, student, teacher, chips.chip, held, planner.phases, sampler, row_tokens, bool(kernel))
+
+
+def chip_bytes(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _abstract_model(name: str, config: Config, mesh: Mesh, dtype: str, trained: bool = False) -> Model:
+    carried = epath.Path(next(iter(presets.preset_files().values())).parent / "models" / name)
+    known = not pathlib.Path(name).exists() and (carried / "config.json").exists()
+    folder = carried if known else models.description(name)
+    arch = models.student_architecture(folder, config) if trained else read_architecture(folder)
+    check_mesh(arch, mesh)
+    stored = "float32" if trained and not arch.lora_rank else dtype
+    return Model(arch, abstract_variables(arch, stored, mesh, "training"), mesh, dtype, folder)
+
+
+def _placed(arrays: Any, mesh: Mesh, spec: P) -> Any:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), arrays
+    )
+
+
+class _Planner:
+    """Collects the phases. `free` is what a chip has left beside the arrays held throughout."""
+
+    def __init__(self, config: Config, free: int, starting: Callable[[str], None]):
+        self._config, self._free, self._starting = config, free, starting
+        self.phases: list[Phase] = []
+
+    def sampling(self, name: str, model: Model, sampler: Sampler, like: Phase | None = None) -> None:
+        copied = []
+
+        def copy(path: tuple, leaf: Any, target: NamedSharding) -> jax.ShapeDtypeStruct:
+            kind = sampling_dtype(path, leaf, model.dtype)
+            result = leaf.update(dtype=kind, sharding=NamedSharding(sampler.mesh, target.spec))
+            if needs_copy(leaf, kind, target):
+                copied.append(result)
+            return result
+
+        layout = shardings(model.variables, model.mesh, "sampling")
+        variables = jax.tree.map_with_path(copy, model.variables, layout)
+        sampler.size_cache(self._free - chip_bytes(copied))
+        cache, replicas, entries = (sampler.cache_shape,) * 2, sampler.replicas, sampler.table_entries
+        arrays = {"sampling copy": chip_bytes(copied), "cache": chip_bytes(cache)}
+        if like:
+            self.phases.append(Phase(name, like.parts | arrays, {}))
+            return
+        # Short blocks take the most memory, and all of a host's episodes may fall to one replica.
+        chunk = batches.empty_chunk(replicas, sampler.chunk_sizes[-1], batches.SHORT_BLOCK, entries)
+        rows = batches.empty_rows(replicas, decode_rows(sampler.concurrency), DECODE_STEPS, entries)
+        chunk, rows = _placed((chunk, rows), sampler.mesh, P(BATCH))
+        static = {"arch": model.architecture, "dtype": model.dtype}
+        self._add(
+            name,
+            sampler.mesh,
+            arrays,
+            prefill=functools.partial(programs.prefill.lower, variables, cache, chunk, **static),
+            decode=functools.partial(
+                programs.decode.lower,
+                variables,
+                cache,
+                rows,
+                np.int32(0),
+                **static,
+                stop_ids=sampler.stop_ids,
+            ),
+        )
+
+    def scoring(self, model: Model, longest: int) -> None:
+        size = packing.buckets(self._config.optimizer.pack_tokens, longest)[-1]
+        pack = _placed(packing.empty_pack(scoring.batch_rows(model.mesh), size), model.mesh, P(BATCH))
+        self._add(
+            "teacher's scoring",
+            model.mesh,
+            {},
+            score=functools.partial(
+                scoring.score_pack.lower,
+                model.variables,
+                pack,
+                np.float32(1),
+                arch=model.architecture,
+                dtype=model.dtype,
+            ),
+        )
+
+    def learning(self, model: Model, trainable: Any, frozen: Any, size: int) -> None:
+        config, mesh, one = self._config, model.mesh, np.float32(1)
+        pack = _placed(packing.empty_pack(scoring.batch_rows(mesh), size), mesh, P(BATCH))
+        values, mask = pack.entries.update(dtype=np.float32), pack.entries.update(dtype=bool)
+        signals = losses.Tokens(*[values] * len(losses.Tokens._fields))._replace(logp=None, graded=mask)  # type: ignore
+        weights, objective = (
+            update.Weights(*[one] * len(update.Weights._fields)),
+            learner.make_objective(config),
+        )
+        static = {"arch": model.architecture, "dtype": model.dtype, "remat": config.model.remat}
+        moments = optax.ScaleByAdamState(_placed(np.int32(0), mesh, P()), trainable, trainable)
+        self._add(
+            UPDATE,
+            mesh,
+            {"gradient": chip_bytes(trainable)},
+            accumulate=functools.partial(
+                update.accumulate.lower,
+                trainable,
+                trainable,
+                frozen,
+                pack,
+                signals,
+                mask,
+                weights,
+                one,
+                **static,
+                objective=objective,
+            ),
+            apply=functools.partial(
+                update.apply.lower, trainable, moments, trainable, one, one, config=config.optimizer
+            ),
+        )
+
+    def _add(self, name: str, mesh: Mesh, arrays: dict[str, int], **calls: functools.partial) -> None:
+        hlo, working = {}, []
+        if sum(arrays.values()) <= self._free:
+            self._starting(name)
+            for program, call in calls.items():
+                with jax.set_mesh(mesh):
+                    lowered = call()
+                shapes = [x for x in jax.tree.leaves(call.args) if isinstance(x, jax.ShapeDtypeStruct)]
+                needed, hlo[program] = _compile(lowered, chip_bytes(shapes))
+                working.append(needed)
+        self.phases.append(Phase(name, arrays | ({WORKING: max(working)} if working else {}), hlo))
+
+
+def _compile(lowered: Any, arguments: int) -> tuple[int, str]:
+    """What a program needs beside its arguments, and its HLO unless the compiler finds no room for it."""
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not (total := _OVERFLOW.search(str(error))):
+            raise
+        return int(float(total[1]) * 1024 ** (3 + "GT".index(total[2]))) - arguments, ""
+    use = compiled.memory_analysis()
+    results = use.output_size_in_bytes - use.alias_size_in_bytes
+    return use.temp_size_in_bytes + results + use.generated_code_size_in_bytes, compiled.as_text()

@@ -1,0 +1,39 @@
+"""Skill-SD on Sokoban with Qwen3-4B, for a TPU slice or a GPU node. It has been compiled, and not run.
+
+"Published" values are from arXiv 2604.10674. "Published for ALFWorld" ones are from its released recipe for
+that benchmark; what it used for this one is not known. "Ours" are our choices, as is every key not set here.
+"""
+
+from ml_collections import ConfigDict
+
+import agent_rl
+
+
+def get_config() -> ConfigDict:
+    config = agent_rl.default_config()
+    config.method = "skill_sd"  # Published.
+    config.steps = 150  # Published for ALFWorld.
+    config.model.name = "Qwen/Qwen3-4B-Instruct-2507"  # Published.
+    config.model.dtype = "bfloat16"  # Ours.
+    config.mesh.tensor = 4  # Ours: the chips of a TPU host.
+
+    config.env.name = "sokoban"
+    config.env.kwargs.update(size=6, boxes=2)  # Published. The levels themselves are ours.
+    config.env.kwargs.update(train_levels=96, test_levels=64)  # Published.
+    config.env.kwargs.validation_levels = 32  # Ours.
+
+    config.rollout.update(tasks=16, group_size=8)  # Published for ALFWorld.
+    config.rollout.max_turns = 40  # Published.
+    config.rollout.capped = "keep"  # Published: the reward is completion.
+    config.rollout.update(max_tokens=16384, max_reply_tokens=512, concurrency=128)  # Ours.
+
+    config.optimizer.learning_rate = 1e-6  # Published for ALFWorld.
+    config.optimizer.pack_tokens = 16384  # Ours.
+    config.teacher.update(weight=0.001, term="reverse_kl", sync_every=1)  # Published.
+    config.teacher.max_hint_tokens = 512  # Ours.
+
+    config.skills.update(per="task", bandit="reward")  # Published.
+    config.skills.writer = "local"  # A frozen language model is published. That it is the base model is ours.
+    config.eval.update(every=10, validation_tasks=32)  # Ours.
+    config.eval.test_tasks = 64  # Published.
+    return config
