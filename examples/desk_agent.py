@@ -1,6 +1,6 @@
 """An agent with a loop of its own, written for OpenAI's API. Only its tools, the desk, come from agent_rl.
 
-python -m examples.desk_agent BASE_URL LOG [COUNT] plays training tasks greedily and logs them.
+python -m examples.desk_agent BASE_URL LOG [COUNT] plays COUNT training and test tasks, and logs them.
 """
 
 import json
@@ -45,7 +45,7 @@ def run(task: Task, base_url: str) -> dict:
 
 def main(base_url: str, log: str, count: str = "100") -> None:
     with openai.OpenAI(base_url=base_url, api_key="unused") as client, open(log, "w") as file:
-        for task in tasks("train")[: int(count)]:
+        for task in tasks("train")[: int(count)] + tasks("test")[: int(count)]:
             messages, outcome = solve(task, client)
             print(json.dumps({"task_id": task.id, "messages": messages, **outcome}), file=file)
 

@@ -98,7 +98,8 @@ def _scores(runs: Sequence[Run], rows: Callable[[Run], dict[float, Row]]) -> dic
         values: dict[float, dict[str, dict[str, list[float]]]] = {t: {} for t in results}
         for batch in set(batches.values()):
             for temperature, episode in run.episodes(batch):
-                if temperature is not None and batches.get(temperature) == batch and not episode.failed:
+                scored = not episode.failed and not episode.task.prefix
+                if temperature is not None and batches.get(temperature) == batch and scored:
                     for key, value in measure(episode).items():
                         values[temperature].setdefault(key, {}).setdefault(episode.task.id, []).append(value)
         for temperature, row in results.items():

@@ -16,6 +16,10 @@ MAX_LOOSE_MESSAGES = 100_000
 _SUFFIXES = (".jsonl", ".json", ".ndjson")
 
 
+class Position(str):
+    """The id of an episode whose log names no task: its file and line."""
+
+
 def read_episodes(path: epath.PathLike, on_bad_line: OnBadLine) -> Iterator[Episode]:
     """The episodes in a file, in the files under a folder, or in a run folder.
 
@@ -39,7 +43,7 @@ def read_episodes(path: epath.PathLike, on_bad_line: OnBadLine) -> Iterator[Epis
         name = str(file).removeprefix(f"{path}/") if file != path else file.name
         for position, record in _conversations(file, skip):
             try:
-                episode = to_episode(record, default_id=f"{name}:{position}")
+                episode = to_episode(record, default_id=Position(f"{name}:{position}"))
             except (ValueError, RecursionError, OverflowError) as error:
                 skip(f"{file}:{position}: {error}")
             else:

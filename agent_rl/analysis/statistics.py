@@ -46,9 +46,12 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Counts, and means over episodes with `KEY_interval` beside each, as a flat JSON object.
 
     Episodes in which something other than the agent broke count in `failed` and nowhere else, not even in
-    `episodes`. What cannot be estimated is None.
+    `episodes`. What cannot be estimated is None. Those that start from a recorded prefix have keys of their
+    own, and are in the other means only if there are no other episodes.
     """
-    scored = [episode for episode in episodes if not episode.failed]
+    replayed = [episode for episode in episodes if episode.task.prefix]
+    fresh = [episode for episode in episodes if not episode.task.prefix]
+    scored = [episode for episode in fresh or replayed if not episode.failed]
     values: dict[str, dict[str, list[float]]] = collections.defaultdict(dict, {key: {} for key in MEASURES})
     for episode in scored:
         for key, value in measure(episode).items():
@@ -56,7 +59,7 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
     outcomes = values["success"]
     summary: dict[str, Any] = {
         "episodes": len(scored),
-        "failed": len(episodes) - len(scored),
+        "failed": sum(episode.failed and episode.end != End.DIVERGED for episode in episodes),
         "tasks": len(outcomes),
         "longest_run": int(max(map(max, values.pop("longest_run", {}).values()), default=0)),
     }
@@ -68,6 +71,16 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
                 for task, tries in outcomes.items()
                 if len(tries) >= k
             }
+    if replayed:
+        summary["diverged"] = sum(episode.end == End.DIVERGED for episode in replayed)
+        summary["recovery_episodes"] = sum(not episode.failed for episode in replayed)
+        recovered, relapsed = values["recovery_rate"], values["relapse_rate"]
+        for episode in replayed:
+            if not episode.failed:
+                recovered.setdefault(episode.task.id, []).append(float(episode.success))
+                relapsed.setdefault(episode.task.id, []).append(
+                    float(bool(find_loops(episode.messages).spans))
+                )
     for key, by_task in values.items():
         clusters = list(by_task.values())
         limits = bounds(key, [value for cluster in clusters for value in cluster])

@@ -1,4 +1,4 @@
-"""Usage: agent-rl loops FILE... [--json]
+"""Usage: agent-rl loops FILE... [--json] [--tasks-out=FILE.jsonl]
 
 Finds loops in any agent's logs: OpenAI chat, Anthropic content blocks, ShareGPT or agent_rl's episodes, as
 JSON Lines or a JSON array, gzipped or not. FILE may be a folder of logs, or a run folder.
@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from absl import flags as absl_flags
+from etils import epath
 
 from agent_rl.analysis.logs import read_episodes
 from agent_rl.analysis.loops import count_loops
+from agent_rl.analysis.mistakes import Cutter
 from agent_rl.errors import UsageError
 
 MAX_NAMED_LINES = 100
@@ -26,11 +28,20 @@ def define(flags: absl_flags.FlagValues) -> None:
         "Count a repeated tool call only if its result did not change, as for polling or scrolling.",
         flag_values=flags,
     )
+    absl_flags.DEFINE_string(
+        "tasks-out",
+        None,
+        "A new .jsonl file for env.mistakes: tasks that start just before each loop's first repeat.",
+        flag_values=flags,
+    )
 
 
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     if not arguments:
         raise UsageError("Name a log file or a folder: agent-rl loops FILE [--json].")
+    out = epath.Path(flags["tasks-out"].value).expanduser() if flags["tasks-out"].value else None
+    if out and (out.suffix != ".jsonl" or out.exists()):
+        raise UsageError(f"--tasks-out must be a new file that ends in .jsonl, unlike {out}.")
     bad_lines = 0
 
     def skip(message: str) -> None:
@@ -42,9 +53,28 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
             print("Further bad lines are only counted.", file=sys.stderr)
 
     episodes = (episode for path in arguments for episode in read_episodes(path, skip))
-    counts = count_loops(episodes, same_observation=flags.same_observation)
+    cutter = Cutter(flags.same_observation)
+    counts = count_loops(cutter.watch(episodes) if out else episodes, same_observation=flags.same_observation)
     counts["bad_lines"] = bad_lines
+    if out:
+        _write_tasks(cutter, out)
+        counts |= {"tasks_written": len(cutter.lines), "unnamed_loops": cutter.unnamed}
     print(json.dumps(counts) if flags.json else _describe(counts))
+
+
+def _write_tasks(cutter: Cutter, out: epath.Path) -> None:
+    if cutter.unnamed:
+        print(
+            f"{cutter.unnamed:,} looping episode(s) name no task. Log a task_id with each.", file=sys.stderr
+        )
+    if not cutter.lines:
+        print(f"There are no tasks to cut, so {out} was not written.", file=sys.stderr)
+        return
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text("".join(cutter.lines))
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from error
 
 
 def _describe(counts: dict[str, Any]) -> str:
@@ -56,6 +86,8 @@ def _describe(counts: dict[str, Any]) -> str:
         f"Longest run        {counts['longest_run']:>9,}",
         f"Bad lines skipped  {counts['bad_lines']:>9,}",
     ]
+    if counts.get("tasks_written"):
+        lines.append(f"Tasks written      {counts['tasks_written']:>9,}  for --config.env.mistakes")
     if counts["worst"]:
         lines.append("\nLongest loops")
         lines += [_printable(f"{w['repeats']:>6} x {w['action']}  [{w['task']}]") for w in counts["worst"]]

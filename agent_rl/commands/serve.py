@@ -51,7 +51,11 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     defaults = {
         "method": "grpo",
         "model": {"name": flags.model, "thinking": trained.model.thinking},
-        "rollout": {"max_tokens": context, "max_reply_tokens": min(_REPLY, context // 2), "stop": trained.rollout.stop},
+        "rollout": {
+            "max_tokens": context,
+            "max_reply_tokens": min(_REPLY, context // 2),
+            "stop": trained.rollout.stop,
+        },
     }
     config = presets.resolve(defaults, arguments)
     mesh = make_mesh(**dataclasses.asdict(config.mesh))

@@ -19,7 +19,7 @@ from agent_rl.envs import task_files
 from agent_rl.envs.faults import describe
 from agent_rl.envs.protocol import Env
 from agent_rl.envs.task_files import Row
-from agent_rl.episode import Message, Task, plain_message
+from agent_rl.episode import FORMAT_VERSION, Message, Task, plain_message
 from agent_rl.errors import UsageError
 
 MAX_TASKS = 1_000_000
@@ -75,6 +75,8 @@ def _task(place: str, row: Any) -> Task:
             raise UsageError(f"{place}: the field {name!r} is there twice. Rename one.")
         else:
             fields[name] = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if prefix and data.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise UsageError(f"{place}: this release reads format version {FORMAT_VERSION}. Upgrade agent_rl.")
     if list(data) == ["data"] and isinstance(data["data"], dict):  # A `Task`, or one that was saved.
         data = data["data"]
     elif isinstance(row, Task):

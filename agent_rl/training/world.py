@@ -54,8 +54,11 @@ class World:
                 self.tasks[split] = mixed(tasks[split], found, config.env.mistake_share)
             else:
                 self.tasks[split] += found[: limits[split]]
-        check = harness.check if self._is_harness else contract.check
-        check(make_env, tasks[splits[0]], isolation=config.env.isolation, timeout=config.env.timeout)
+        first, isolation, timeout = tasks[splits[0]], config.env.isolation, config.env.timeout
+        if self._is_harness:
+            harness.check(make_env, first, isolation, timeout)
+        else:
+            contract.check(make_env, first, isolation=isolation, timeout=timeout, expert="train" in splits)
         self.arena = Arena(make_env, config, relayed.turns if self._is_harness else None)
 
     def digest(self) -> str:
@@ -107,7 +110,7 @@ class World:
             raise UsageError(f"{error} {cure}") from error
 
     def _mistakes(self, tasks: dict[str, list[Task]], make_env: Callable[[], Env]) -> dict[str, list[Task]]:
-        source = getattr(self._config.env, "mistakes", None)
+        source = self._config.env.mistakes
         if not source:
             return {}
         mistakes = load_tasks(source, "train", make_env)
