@@ -66,7 +66,7 @@ class Display:
 
     def step(self, row: dict[str, Any]) -> None:
         assert self._bar
-        shown = ("reward", "success") if "reward" in row else ("loss",)
+        shown = ("reward", "success") if row.get("reward") is not None else ("loss",)
         status = "  ".join(f"{key} {row[key]:.3f}" for key in shown)
         task = self._bar.tasks[0]
         self._bar.update(task.id, completed=row["step"], status=status)
