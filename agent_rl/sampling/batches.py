@@ -43,7 +43,7 @@ def empty_chunk(replicas: int, size: int, block: int, entries: int) -> Chunk:
     blocks = 2 * size // block if block == SHORT_BLOCK else size // block + 1
     flat = [np.zeros((replicas, size), np.int32) for _ in range(4)]
     table = Table(*np.zeros((2, replicas, blocks, entries), np.int32))
-    return Chunk(*flat[:3], table, Blocks(np.zeros((replicas, blocks, block), np.int32), flat[3]))
+    return Chunk(*flat[:3], table, Blocks(np.zeros((replicas, blocks, block), np.int32), flat[3]))  # type: ignore
 
 
 def empty_rows(replicas: int, count: int, steps: int, entries: int) -> Rows:
@@ -51,7 +51,7 @@ def empty_rows(replicas: int, count: int, steps: int, entries: int) -> Rows:
     token, position, budget = np.zeros((3, *shape), np.int32)
     slots, uniforms = np.zeros((*shape, steps), np.int32), np.zeros((*shape, steps, 2), np.float32)
     table = Table(*np.zeros((2, *shape, entries), np.int32))
-    return Rows(token, position, budget, np.zeros(shape, np.float32), slots, uniforms, table)
+    return Rows(token, position, budget, np.zeros(shape, np.float32), slots, uniforms, table)  # type: ignore
 
 
 def next_chunk(queues: Sequence[collections.deque[Span]], sizes: Sequence[int], entries: int) -> Chunk:

@@ -103,10 +103,10 @@ class Sampler:
     @contextlib.contextmanager
     def using(self, variables: Any) -> Iterator["Sampler"]:
         """Samples from `variables`, with an empty cache. Both are freed on leaving, to make room to train."""
-        self._variables = sampling_copy(variables, self.mesh, self.dtype)
+        self._variables: Any = sampling_copy(variables, self.mesh, self.dtype)
         self.size_cache(memory.free_bytes(self.mesh.devices.flat[0]))
         self._pages = self._new_pages()
-        self._cache = (_zeros(self.cache_shape)(), _zeros(self.cache_shape)())
+        self._cache: Any = (_zeros(self.cache_shape)(), _zeros(self.cache_shape)())
         try:
             yield self
         finally:
@@ -143,8 +143,7 @@ class Sampler:
                 self._decode()
 
     def _clear(self) -> None:
-        self._variables: Any = None
-        self._cache: Any = None
+        self._variables = self._cache = None
         self._pages = self._new_pages()
         self._waiting: list[tuple[Request, SampleFuture]] = []
         self._running: list[list[tuple[Request, SampleFuture, batches.Row]]] = [[] for _ in self._pages]

@@ -68,7 +68,7 @@ def splash(
         queries, indices = part
         kernel = splash_attention.make_splash_mha_single_device(
             _visible(indices, tokens, positions, ends, window)[None],
-            block_sizes=splash_attention.BlockSizes(*[block] * 8),
+            block_sizes=splash_attention.BlockSizes(*[block] * 8),  # type: ignore
             residual_checkpoint_name="attended",
             interpret=interpret,
         )

@@ -20,7 +20,7 @@ class Targets(NamedTuple):
 
     nodes: Int[Array, "*rows targets"]
     tokens: Int[Array, "*rows targets"]
-    count: Int[Array, "*rows"]
+    count: Int[Array, "*rows"]  # type: ignore[assignment]
     """How many to compute. It is the same in all rows, since their devices must take the same steps."""
 
 

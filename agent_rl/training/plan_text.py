@@ -112,7 +112,7 @@ def _cures(plan: Plan) -> list[str]:
         in plan.held,
         "--config.grpo.kl=0, which needs no reference": "reference snapshot" in plan.held,
         "--config.teacher.sync_every=1, which needs no copy for the teacher": "teacher snapshot" in plan.held,
-        f"--config.rollout.max_tokens={config.rollout.max_tokens // 2}, with optimizer.pack_tokens no higher": (
+        f"--config.rollout.max_tokens={config.rollout.max_tokens // 2}, with pack_tokens no higher": (
             config.rollout.max_tokens // 2 > config.rollout.max_reply_tokens
         ),
         "a slice with more chips, or larger ones": True,

@@ -85,9 +85,8 @@ def masked_loss(
 
 
 def _training_layout(tree: Any) -> Any:
-    return jax.lax.with_sharding_constraint(
-        tree, shardings(tree, jax.sharding.get_abstract_mesh(), "training")
-    )  # type: ignore
+    mesh: Any = jax.sharding.get_abstract_mesh()
+    return jax.lax.with_sharding_constraint(tree, shardings(tree, mesh, "training"))
 
 
 @functools.partial(
