@@ -126,7 +126,8 @@ def load_arms(folders: Sequence[epath.PathLike]) -> dict[str, list[Run]]:
     """
     found: dict[epath.Path, None] = {}
     for folder in folders:
-        path = epath.Path(folder).expanduser().resolve()
+        path = epath.Path(folder).expanduser()
+        path = path if "://" in str(path) else path.resolve()
         if not path.is_dir():
             raise UsageError(f"There is no folder {folder}. Give a run's workdir, or a folder of runs.")
         runs = list(_run_folders(path, MAX_DEPTH))
