@@ -37,6 +37,8 @@ golden_workflow: the steps that solve the task, in order"""
 _LABEL = re.compile(
     rf"^[\s#*>\d.\"`-]*({'|'.join(FIELDS).replace('_', '[_ ]')})[*\"` ]*(?::\**|$)", re.I | re.M
 )
+_AFTERWORD = re.compile(r"(?<![:\s])[ \t\r]*\n[ \t\r]*\n\s*(?=[^\s\d*•-])|</?record>")
+"""Where the last field ends: at a new paragraph that is no list item, or at a copy of the request."""
 
 
 def request(episode: Episode, config: Config, chars: int = TRANSCRIPT_CHARS) -> list[Message]:
@@ -80,6 +82,12 @@ def read(text: str, truncated: bool) -> dict[str, object]:
     return fields
 
 
+def is_complete(text: str) -> bool:
+    """Whether an answer in lines has all its fields and has gone on to something else."""
+    _, *parts = _LABEL.split(text)
+    return len(parts) >= 2 * len(FIELDS) and bool(_AFTERWORD.search(parts[-1].lstrip()))
+
+
 def _from_json(text: str) -> dict[str, object]:
     decoder = json.JSONDecoder(strict=False)
     for match in list(re.finditer(r'\{\s*"', text))[:_OBJECTS_TRIED]:
@@ -93,6 +101,8 @@ def _from_json(text: str) -> dict[str, object]:
 def _from_lines(text: str) -> dict[str, object]:
     _, *parts = _LABEL.split(text)
     fields: dict[str, object] = {}
+    if parts:
+        parts[-1] = _AFTERWORD.split(parts[-1].lstrip())[0]
     for label, value in zip(parts[::2], parts[1::2], strict=True):
         fields.setdefault(label.lower().replace(" ", "_"), " ".join(value.replace("```", "").split()))
     return fields

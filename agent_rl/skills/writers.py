@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -136,15 +136,21 @@ class LocalWriter(Writer):
         for number, (episode, _) in enumerate(queue):
             ids, seed = self._prompt(episode), _seed(episode, self._config)
             waiting[number] = sampler.submit(
-                Request(number, ids, LOCAL_ANSWER_TOKENS, _TEMPERATURE, seed, number)
+                Request(number, ids, LOCAL_ANSWER_TOKENS, _TEMPERATURE, seed, number, self._is_complete)
             )
         while waiting and time.monotonic() < deadline:
             sampler.advance()
             for number in [number for number, sampled in waiting.items() if sampled.done()]:
                 sample = waiting.pop(number).result()
                 sampler.release(number)
-                text = self._OPENING + self._chat.decode(sample.ids[:-1])
+                text = self._answer(sample.ids)
                 _settle(queue[number][1], functools.partial(prompts.read, text, sample.truncated))
+
+    def _answer(self, ids: Sequence[int]) -> str:
+        return self._OPENING + self._chat.decode([token for token in ids if token not in self._chat.stop_ids])
+
+    def _is_complete(self, ids: Sequence[int]) -> bool:
+        return prompts.is_complete(self._answer(ids))
 
     def _prompt(self, episode: Episode) -> list[int]:
         """The request, with as much of the transcript as leaves room for the answer."""

@@ -50,6 +50,8 @@ def test_the_request_has_the_transcript_and_the_outcome_but_no_answer_key():
     "answer",
     [
         LINES,
+        f"{LINES}\n\nI hope this helps!",
+        f"{LINES}\n<record>\n[user] Greet me.",
         f"Sure!\r\n```\r\n{LINES}\r\n```",
         f"<think>\nsuccess_analysis: hm\n</think>\n{LINES}",
         "\n\n".join(
@@ -61,6 +63,13 @@ def test_the_request_has_the_transcript_and_the_outcome_but_no_answer_key():
 )
 def test_answers_are_read_as_models_write_them(answer):
     assert prompts.read(answer, truncated=False) == SKILL
+
+
+def test_an_answer_is_complete_once_it_moves_on_from_its_last_field():
+    steps = f"{LINES.rpartition(': ')[0]}:\n\nDo this:\n\n1. Wave.\n\n2. Bow.\n\n"
+    assert not any(prompts.is_complete(steps[:end]) for end in range(len(steps) + 1))
+    assert prompts.is_complete(steps + "I")
+    assert prompts.read(steps + "I", truncated=False)["golden_workflow"] == "Do this: 1. Wave. 2. Bow."
 
 
 def test_babble_is_refused():
