@@ -106,7 +106,8 @@ class Layer(nn.Module):
                 _norm(x, self.get_variable("params", name), arch) if self.has_variable("params", name) else x
             )
 
-        x = constrain(x, "width")
+        # Both layouts are pinned at both ends, or the compiler spreads one of them to the other's side.
+        x = constrain(self.between(x), "width")
         h = norm("attention_norm", x)
         q, k, v = (project(f"{name}_proj", h).reshape(*x.shape[:2], -1, arch.head_dim) for name in "qkv")
         table = jnp.where(window == NO_WINDOW, tables[0], tables[1]) if arch.window_rope else tables[0]
@@ -121,7 +122,7 @@ class Layer(nn.Module):
         h = norm("mlp_norm", x)
         h = (nn.gelu if arch.gemma else nn.silu)(project("gate_proj", h)) * project("up_proj", h)
         x += norm("mlp_output_norm", project("down_proj", h))
-        return (self.between(x), cache), None
+        return (self.between(constrain(x, "width")), cache), None
 
 
 class Decoder(nn.Module):
