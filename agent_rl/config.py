@@ -123,6 +123,7 @@ class SftConfig:
 
     data: str | None = key(None, "A file or folder of episodes; unset asks the environment's expert.")
     batch_size: int = key(16, "Episodes in a step.", least=1)
+    error_free: bool = key(False, "Use only episodes in which no action met an error.")
     skill_share: float = key(
         0.0,
         "Share of episodes shown after a skill, so that a small model learns to read one.",

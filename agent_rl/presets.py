@@ -73,7 +73,7 @@ def resolve(source: Any, overrides: Sequence[str] = ()) -> Config:
     fields = dict(key_fields())
     texts = dict(map(_split, overrides))
     # A preset's arguments belong to its own environment.
-    if texts.get("env.name", values.get("env.name")) != values.get("env.name"):
+    if any(texts.get(key, values.get(key)) != values.get(key) for key in ("env.name", "env.harness")):
         values[_OPEN] = {}
     for name, text in sorted(texts.items()):
         if name.startswith(_OPEN + "."):

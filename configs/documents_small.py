@@ -14,8 +14,7 @@ def get_config() -> ConfigDict:
     config.rollout.update(
         tasks=3, group_size=4, max_turns=5, max_tokens=384, max_reply_tokens=96, capped="zero"
     )
-    config.warm_start.steps = 8
-    config.sft.update(batch_size=2, skill_share=0.0)
-    config.optimizer.learning_rate = 1e-5
+    config.warm_start.update(steps=8, learning_rate=1e-4)
+    config.sft.update(batch_size=2, error_free=False, skill_share=0.0)
     config.eval.update(every=3, validation_tasks=8, test_tasks=24, temperatures=(0.0,))
     return config

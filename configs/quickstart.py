@@ -8,13 +8,14 @@ import agent_rl
 def get_config() -> ConfigDict:
     config = agent_rl.default_config()
     config.method = "skill_sd"
-    config.steps = 12
+    config.steps = 8
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", remat="products")
     config.env.name = "desk"
     config.rollout.update(tasks=4, group_size=8, max_turns=6, max_tokens=320, max_reply_tokens=20)
-    config.warm_start.update(steps=10, learning_rate=1e-4)
-    config.sft.update(batch_size=6, skill_share=0.2)
-    config.optimizer.update(learning_rate=2e-5, pack_tokens=512)
+    config.warm_start.update(steps=10, learning_rate=5e-5)
+    # Like a stronger model's runs, these never show what to do after an error. Skill-SD has to teach that.
+    config.sft.update(batch_size=7, error_free=True, skill_share=0.15)
+    config.optimizer.update(learning_rate=1e-5, pack_tokens=512)
     config.teacher.max_hint_tokens = 64
     config.skills.per = "family"
     config.eval.update(every=4, validation_tasks=32, test_tasks=64)

@@ -11,9 +11,11 @@ def get_config() -> ConfigDict:
     config.model.scratch.update(width=64, mlp_width=192, layers=3)
     config.model.remat = "none"
     config.warm_start.update(steps=200, learning_rate=3e-3)
-    config.sft.batch_size = 16
+    # A model that knows no words cannot guess what cures an error, so it is shown.
+    config.sft.update(batch_size=16, error_free=False)
     config.steps = 20
-    config.rollout.tasks = 8
+    config.rollout.update(tasks=8, max_tokens=1024)
+    config.eval.every = 5
     config.optimizer.update(learning_rate=2e-4, pack_tokens=1024)
     config.records.checkpoint_every = 50
     return config

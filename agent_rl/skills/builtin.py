@@ -31,6 +31,11 @@ def _steps(episode: Episode, arguments: bool) -> Iterator[tuple[str, str | None]
             last = exact, answer
 
 
+def is_error_free(episode: Episode) -> bool:
+    """Whether nothing went wrong: no error, no malformed call, and no repeat without effect."""
+    return not episode.failed and not any(fault for _, fault in _steps(episode, arguments=True))
+
+
 def write(episode: Episode, arguments: bool = True) -> dict[str, str]:
     """A skill's fields. Without `arguments` it names only tools, so that it suits a task's whole family."""
     steps = list(_steps(episode, arguments))

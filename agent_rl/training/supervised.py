@@ -29,6 +29,7 @@ from agent_rl.training.world import Stream, World
 MAX_EPISODES = 1_000_000
 _NAMED_FAULTS = 5
 _BATCHES_TRIED = 16
+_ERROR_FREE_ROUNDS = 8
 
 
 def read_recorded(config: Config, world: World) -> list[Episode]:
@@ -57,6 +58,8 @@ def read_recorded(config: Config, world: World) -> list[Episode]:
     episodes = [episode for episode in map(_learnable, read) if episode.turns and not episode.failed]
     if not episodes:
         raise UsageError(f"{config.sft.data} has no episode with an assistant's reply to learn from.")
+    if config.sft.error_free and not (episodes := list(filter(builtin.is_error_free, episodes))):
+        raise UsageError(f"Every episode of {config.sft.data} has an error. Unset sft.error_free.")
     return episodes
 
 
@@ -111,13 +114,11 @@ class Supervised:
     def _batch(self, step: int, meter: Meter) -> tuple[list[Episode], list[Episode]]:
         """A step's episodes as they were recorded, and with their tokens."""
         config = self._config
-        positions = range((step - 1) * config.sft.batch_size, step * config.sft.batch_size)
         if self._recorded:
-            whole = [self._recorded[position] for position in positions]
+            whole = [self._recorded[position] for position in self._positions(step - 1)]
         else:
             with meter.timing("environments"):
-                jobs = [Job(self._tasks[position], group=position) for position in positions]
-                whole = self._world.arena.play(jobs, ExpertPolicy())
+                whole = self._error_free(step) if config.sft.error_free else self._demonstrations(step - 1)
         with_skill = (
             seeds.generator(config.seed, "skill share", step).random(len(whole)) < config.sft.skill_share
         )
@@ -125,6 +126,22 @@ class Supervised:
             tokenized(episode, self._chat, config.rollout, self._skill(episode) if hinted else "")
             for episode, hinted in zip(whole, with_skill, strict=True)
         ]
+
+    def _positions(self, batch: int) -> range:
+        return range(batch * self._config.sft.batch_size, (batch + 1) * self._config.sft.batch_size)
+
+    def _demonstrations(self, batch: int) -> list[Episode]:
+        jobs = [Job(self._tasks[position], group=position) for position in self._positions(batch)]
+        return self._world.arena.play(jobs, ExpertPolicy())
+
+    def _error_free(self, step: int) -> list[Episode]:
+        """Each step has its own stretch of tasks, and plays as much of it as fills a batch."""
+        batches = range((step - 1) * _ERROR_FREE_ROUNDS, step * _ERROR_FREE_ROUNDS)
+        played = (episode for batch in batches for episode in self._demonstrations(batch))
+        found = list(itertools.islice(filter(builtin.is_error_free, played), self._config.sft.batch_size))
+        if not found:
+            raise UsageError(f"The expert met an error in every task of step {step}. Unset sft.error_free.")
+        return found
 
     def _skill(self, episode: Episode) -> str:
         fields = builtin.write(episode, arguments=self._config.skills.per == "task")

@@ -7,6 +7,7 @@ import pytest
 from agent_rl import UsageError
 from agent_rl.chat import Chat
 from agent_rl.commands import main
+from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.training.models import load_model
 from agent_rl.training.run import train
 from agent_rl.training.scratch import describe_scratch
@@ -129,3 +130,19 @@ def test_a_collected_file_teaches_what_the_live_expert_does(tmp_path):
     live, file = (small.flat(load_model(tmp_path / name).variables) for name in ("live", "file"))
     np.testing.assert_array_equal(live, file)
     assert small.rows(tmp_path / "file")[1]["loss"] < small.rows(tmp_path / "file")[0]["loss"]
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.parametrize("error_free", [False, True])
+def test_error_free_fills_batches_with_episodes_that_met_no_error(tmp_path, from_file, error_free):
+    data = {"sft__data": tmp_path / "desk.jsonl"} if from_file else {}
+    settings = {"env__name": "desk", "rollout__max_turns": 6, "rollout__max_tokens": 1024}
+    config = small.config(method="sft", sft__error_free=error_free, sft__batch_size=8, **settings | data)
+    with contextlib.closing(World(config)) as world:
+        played = world.arena.play([Job(task) for task in world.tasks["train"][:40]], ExpertPolicy())
+        (tmp_path / "desk.jsonl").write_text("\n".join(json.dumps(e.to_record()) for e in played))
+        describe_scratch(config, world, [], tmp_path)
+        source = Supervised(config, world, Chat.load(tmp_path), read_recorded(config, world))
+        episodes = [episode for step in (1, 2) for episode in source.lesson(step, Meter()).batch.episodes]
+    assert len({episode.task.id for episode in episodes}) == 16
+    assert any("Error" in str(episode.messages) for episode in episodes) != error_free

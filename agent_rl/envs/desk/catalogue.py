@@ -178,11 +178,11 @@ class Level:
 
     def tools(self) -> dict[str, Tool]:
         """The schemas by name. They have no descriptions: every token slows a small model's training."""
-        signatures: dict[str, tuple[str, Argument | None]] = {}
-        for kind in self.kinds:
-            signatures[f"find_{kind}"] = (OWNER[kind], None)
-            signatures[f"unlock_{kind}"] = ("id", None)
+        signatures: dict[str, tuple[str, Argument | None]]
+        signatures = {f"find_{kind}": (OWNER[kind], None) for kind in self.kinds}
         signatures |= {name: ("id", WRITES[name].argument) for name in self.writes}
+        # Last, because a small model that has never been shown a tool hardly tries one from mid-list.
+        signatures |= {f"unlock_{kind}": ("id", None) for kind in self.kinds}
         return {name: _schema(name, *signature) for name, signature in signatures.items()}
 
 
