@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.warm_start.update(steps=10, learning_rate=5e-5)
     # Like a stronger model's runs, these never show what to do after an error. Skill-SD has to teach that.
     config.sft.update(batch_size=7, error_free=True, skill_share=0.15)
-    config.optimizer.update(learning_rate=1e-5, pack_tokens=512)
+    config.optimizer.update(learning_rate=2e-5, pack_tokens=512)
     config.teacher.max_hint_tokens = 64
     config.skills.per = "family"
     config.eval.update(every=4, validation_tasks=32, test_tasks=64)

@@ -135,7 +135,7 @@ class Desk(Env):
             return "Error: not locked."
         self._unlocked.add(key)
         self._seen_locked.discard(key)
-        return "Unlocked."
+        return "Unlocked. Try again."
 
     def _write(self, tool: str, key: str, value: str) -> str:
         write = WRITES[tool]

@@ -49,7 +49,7 @@ def test_an_episode_with_both_ordinary_errors():
         ('refund_order(id="107")', ["Error: no such order."], 0),
         ('find_order(customer="Ann")', ["101"], 0.25),
         ('refund_order(id="101")', ["Error: order is locked."], 0.25),
-        ('unlock_order(id="101")', ["Unlocked."], 0.5),
+        ('unlock_order(id="101")', ["Unlocked. Try again."], 0.5),
         ('refund_order(id="101")', ["OK."], 0.75),
         ("", "", 1),
     ]
