@@ -1,6 +1,6 @@
 """Does starting from mistakes remove greedy loops on the desk in fewer episodes than plain GRPO?
 
-Usage: python -m benchmarks.mistakes START_RUN WORKDIR
+Usage: python -m benchmarks.mistakes START_RUN WORKDIR [EPISODES ...]
 
 START_RUN is a run of the preset `tiny`. Both arms get the same number of episodes: those that found the
 mistakes count against the arm that uses them. Nothing is tuned, and the latest weights are tested.
@@ -18,7 +18,6 @@ from agent_rl.analysis.comparison import compare
 from agent_rl.analysis.runs import Run
 
 SEEDS = (0, 1, 2)
-BUDGETS = (768, 1280)
 SEARCHED, PER_STEP = 256, 64
 SETTINGS = ["method=grpo", "warm_start.steps=0", "eval.temperatures=0", "eval.test_tasks=256"]
 
@@ -37,12 +36,12 @@ def find_mistakes(start: str, workdir: pathlib.Path) -> pathlib.Path:
     return mistakes
 
 
-def main(start: str, folder: str) -> None:
+def main(start: str, folder: str, *budgets: str) -> None:
     workdir = pathlib.Path(folder)
     workdir.mkdir(parents=True, exist_ok=True)
     shared = [*SETTINGS, f"model.name={start}", f"env.mistakes={find_mistakes(start, workdir)}"]
     results = {}
-    for budget in BUDGETS:
+    for budget in sorted(map(int, budgets or [768])):
         arms, recovery = {}, {}
         for arm, share, episodes in (("grpo", 0, budget), ("mistakes", 0.25, budget - SEARCHED)):
             own = ["eval.validation_tasks=0", f"env.mistake_share={share}", f"steps={episodes // PER_STEP}"]

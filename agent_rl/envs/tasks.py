@@ -75,7 +75,7 @@ def _task(place: str, row: Any) -> Task:
             raise UsageError(f"{place}: the field {name!r} is there twice. Rename one.")
         else:
             fields[name] = "" if value is None else value if isinstance(value, str) else json.dumps(value)
-    if prefix and data.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if prefix and str(data.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise UsageError(f"{place}: this release reads format version {FORMAT_VERSION}. Upgrade agent_rl.")
     if list(data) == ["data"] and isinstance(data["data"], dict):  # A `Task`, or one that was saved.
         data = data["data"]

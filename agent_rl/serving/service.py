@@ -70,7 +70,7 @@ class Service:
 
     def _reply(self, call: Call, policy: ModelPolicy, conversations: Conversations) -> Play[Reply]:
         request, number = call.request, next(self._numbers)
-        characters = sum(len(message["content"]) for message in request.messages)
+        characters = len(str([request.messages, request.tools]))
         if characters > _MAX_CHARACTERS_PER_TOKEN * policy.config.max_tokens:
             raise PolicyError
         held = max(map(len, [" ", *request.stop, *policy.config.stop])) - 1

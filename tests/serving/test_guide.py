@@ -42,7 +42,7 @@ def run(words, place):
 
 @pytest.fixture(scope="module")
 def start(guide, place):
-    run([*guide[0], *SMALLER, "--config.warm_start.steps=80", "--config.eval.test_tasks=0"], place)
+    run([*guide[0], *SMALLER, "--config.eval.test_tasks=0"], place)
     return place["cwd"] / "runs/start"
 
 
@@ -52,13 +52,13 @@ def test_the_guide(guide, place, start, serving):
         if words[1] == "serve":
             address = serving(*words[2:], **place)
         elif words[0] == "python":
-            run([*words[:3], address, words[4], "16"], place)
+            run([*words[:3], address, words[4], "24"], place)
         elif words[1] == "train":
-            run([*words, *SMALLER, "--config.steps=2"], place)
+            run([*words, *SMALLER, "--config.steps=2", "--config.env.shuffle=false"], place)
         else:
             outputs.append(json.loads(run([*words, "--json"], place)))
     before, evaluated, after = outputs
-    assert before["episodes"] == after["episodes"] == 32 and before["looped"] > 0
+    assert before["episodes"] == after["episodes"] == 48 and before["looped"] > 0
     assert before["tasks_written"] == len(small.rows(place["cwd"], "stuck.jsonl")) >= before["looped"]
     steps = small.rows(place["cwd"] / "runs/harness")
     assert sum(row.get("recovery_episodes", 0) for row in steps) > 0
@@ -81,10 +81,17 @@ def test_the_desk_as_a_harness_gives_the_tokens_and_the_update_of_the_env(start,
     from examples import desk_agent
 
     def trained(name, env, *more):
-        settings = [f"model.name={start}", "warm_start.steps=0", "steps=2", "eval.test_tasks=0", *more]
+        settings = [
+            f"model.name={start}",
+            "warm_start.steps=0",
+            "steps=2",
+            "eval.test_tasks=0",
+            "env.kwargs={}",
+        ]
+        settings += ["method=grpo", *more]  # Skills would differ: a harness never sends its last observation.
         config = agent_rl.load_config("tiny", [*SMALLER, *(f"--config.{setting}" for setting in settings)])
         agent_rl.train(config, tmp_path / name, env=env)
-        episodes = small.rows(tmp_path / name / "episodes", "skill_sd-train-000002.jsonl")
+        episodes = small.rows(tmp_path / name / "episodes", "grpo-train-000002.jsonl")
         keys = ("context", "starts_segment", "tokens", "logprobs")
         turns = [[[turn[key] for key in keys] for turn in episode["turns"]] for episode in episodes]
         return turns, small.flat(agent_rl.load_model(tmp_path / name, step="last").variables)

@@ -23,8 +23,8 @@ def serve(scripted):
     """Serves scripted replies, and returns a client and the sampler."""
     with contextlib.ExitStack() as stack:
 
-        def serve(replies=("hello there",), key=None):
-            rollout = small.config(rollout__max_tokens=256, rollout__max_reply_tokens=64).rollout
+        def serve(replies=("hello there",), key=None, max_tokens=256):
+            rollout = small.config(rollout__max_tokens=max_tokens, rollout__max_reply_tokens=64).rollout
             policy, service = scripted(replies, rollout), Service()
             server = stack.enter_context(contextlib.closing(Server("tiny", key=key)))
             server.routes[""] = service.submit
@@ -147,3 +147,23 @@ def test_any_host_but_loopback_demands_a_key(monkeypatch, capsys):
 def test_a_port_in_use_is_named():
     with contextlib.closing(Server("tiny")) as server, pytest.raises(UsageError, match="Cannot listen"):
         Server("tiny", port=int(server.address.rpartition(":")[2]))
+
+
+def test_an_endpoint_is_collected_through_a_harness(serve, tmp_path):
+    replies = ["OK.", 'find_order("A")', "Done."]  # The first answers the check of the endpoint.
+    client, sampler = serve(replies, max_tokens=1024)
+    settings = {
+        "endpoint__url": str(client.base_url),
+        "env__harness": "examples.desk_agent:run",
+        "env__train_tasks": "examples.desk_agent:tasks",
+        "rollout__max_reply_tokens": 40,
+    }
+    flags = ["--policy=endpoint", "--model=any", "--tasks=1", "--keep=all", f"--out={tmp_path}/out.jsonl"]
+    assert commands.main(["collect", *flags, *small.flags(**settings)]) == 0
+    (episode,) = small.rows(tmp_path, "out.jsonl")
+    assert [message["content"] for message in episode["messages"][2:]] == [
+        "",
+        "Error: no such customer.",
+        "Done.",
+    ]
+    assert [request.max_tokens for request in sampler.requests[1:]] == [20, 20]
