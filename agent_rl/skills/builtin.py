@@ -21,7 +21,9 @@ def _steps(episode: Episode, arguments: bool) -> Iterator[tuple[str, str | None]
     last = None
     for action, answers in episode.exchanges():
         done = [(str(c), str(c) if arguments or c.error else c.name, c.error) for c in action.calls]
-        if not episode.tools and not done:
+        # A harness never sends the result of its last call, so nobody knows whether that one worked.
+        done = [call for index, call in enumerate(done) if index < len(answers) or call[2]]
+        if not episode.tools and not action.calls:
             done = [(action.text, action.text, None)]
         for (exact, shown, malformed), answer in zip(done, [*answers, *[""] * len(done)], strict=False):
             if malformed or _ERROR.match(answer):

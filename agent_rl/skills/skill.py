@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from agent_rl.envs.faults import storable
 from agent_rl.episode import Task
 from agent_rl.errors import UsageError
 
@@ -42,7 +43,7 @@ class Skill:
                 value = "; ".join(value)
             if not isinstance(value, str) or len(value) > MAX_FIELD_CHARS:
                 raise ValueError(f"{name} must be text of at most {MAX_FIELD_CHARS:,} characters")
-            texts.append(value.strip())
+            texts.append(storable(value.strip()))
         if not any(texts):
             raise ValueError("all three fields are empty")
         return cls(key, texts[0], texts[1], texts[2], step)

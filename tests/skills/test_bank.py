@@ -79,6 +79,16 @@ def test_the_builtin_writer_names_errors_their_cures_and_loops():
     assert looping["golden_workflow"] == ""
 
 
+def test_a_call_without_an_answer_is_not_said_to_have_worked():
+    unanswered = episode(("ship", "Error: locked"), ("unlock", "ok"), completion=0.5)
+    del unanswered.messages[-1]
+    assert "unlock" not in str(builtin.write(unanswered))
+
+
+def test_half_of_a_surrogate_pair_never_reaches_the_tokenizer():
+    assert Skill.from_fields("t", FIELDS | {"golden_workflow": "a\ud83d"}).golden_workflow == "a?"
+
+
 def test_fidelity_counts_the_workflows_calls():
     named = skill('First find("a_b(c"), then refund(order_id=1), then send_mail. Be sure to ship.')
     assert measures.fidelity(named, LOCKED) == (3 / 4, 2 / 4)
