@@ -13,6 +13,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 from ml_collections import config_dict
 
@@ -102,7 +103,7 @@ def preset_files() -> dict[str, pathlib.Path]:
 
 def read(name: str) -> Any:
     """What a preset or a config file holds, unchecked."""
-    path = epath.Path(preset_files().get(name, name))
+    path = epath.Path(preset_files().get(name, os.path.expanduser(name)))
     if not path.exists() or path.is_dir():
         if path.suffix or "/" in name:
             raise UsageError(f"There is no config file {name}.")
@@ -175,6 +176,8 @@ def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, Any]) -> Any
             return json.loads(json.dumps({**value}, default=os.fspath))
         except TypeError:
             raise UsageError(f"{name} must map names to JSON values, not {value!r}.") from None
+    if isinstance(value, np.generic):  # As a sweep over np.logspace gives.
+        value = value.item()
     if kind is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
     if kind in (int, float) and type(value) in (int, float) and math.isfinite(value) and kind(value) == value:
@@ -208,6 +211,9 @@ def _check_together(config: Config) -> None:
         "rollout.stop must not hold an empty string.": "" in rollout.stop,
         "rollout.group_size must be at least 2: an episode's advantage is relative to its siblings.": (
             config.policy_weight > 0 and rollout.group_size < 2 and ":" not in config.grpo.advantage
+        ),
+        "rollout.refills needs a rollout.group_size of at least 2: a group of one is always flat.": (
+            config.method != "sft" and rollout.refills > 0 and rollout.group_size < 2
         ),
         "optimizer.minibatches must not exceed the episodes of a step (rollout.tasks × group_size).": (
             config.optimizer.minibatches > rollout.tasks * rollout.group_size

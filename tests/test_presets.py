@@ -1,6 +1,7 @@
 import json
 import pathlib
 
+import numpy as np
 import pytest
 
 import agent_rl
@@ -86,3 +87,11 @@ def test_the_reference_lists_every_key_as_the_code_has_it():
     ]
     listed = [line for line in page.partition("## Keys")[2].splitlines() if line.startswith("| `")]
     assert listed == rows, "docs/config.md should list:\n" + "\n".join(rows)
+
+
+def test_numpy_numbers_and_a_file_under_the_home_folder_are_taken(tmp_path, monkeypatch):
+    config = presets.resolve({"seed": np.int64(3), "optimizer": {"learning_rate": np.float64(0.5)}})
+    assert json.dumps([config.seed, config.optimizer.learning_rate]) == "[3, 0.5]"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.json").write_text('{"seed": 4}')
+    assert presets.resolve("~/mine.json").seed == 4
