@@ -59,12 +59,13 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         ]
     if not hosts.is_first():
         return
+    env = config.env.harness or config.env.name
     if flags.json:
         results = [json.loads(storage.json_line(row)) for row in rows]
-        header = {"format_version": FORMAT_VERSION, "player": player.name, "env": config.env.name}
+        header = {"format_version": FORMAT_VERSION, "player": player.name, "env": env}
         print(json.dumps({**header, "split": flags.split, "results": results}))
     else:
-        print(f"{config.env.name}, {flags.split} tasks, played by {player.name}\n\n{_table(rows)}")
+        print(f"{env}, {flags.split} tasks, played by {player.name}\n\n{_table(rows)}")
     for warning in players.warnings(episodes, config):
         print(f"Warning: {warning}", file=sys.stderr)
     if out:

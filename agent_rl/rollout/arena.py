@@ -33,9 +33,9 @@ class Arena:
         self.runner = make_runner(make_env, config.env.isolation, config.env.timeout)
 
     def play(
-        self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock | None = None
+        self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock | None = None, spare: bool = False
     ) -> list[Episode]:
-        """An episode for each job. If all of them break, that is an error; a replay may diverge."""
+        """An episode for each job. Unless they are `spare`, not all may break; a replay may diverge."""
         config, count = self._config.rollout, jax.process_count()
         own = [job for job in jobs if job.group % count == jax.process_index()]
         plays = [
@@ -50,7 +50,7 @@ class Arena:
         if count > 1:
             shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]
             episodes = [Episode.from_record(next(shares[job.group % count])) for job in jobs]
-        if episodes and all(episode.failed and episode.end != End.DIVERGED for episode in episodes):
+        if episodes and not spare and all(e.failed and e.end != End.DIVERGED for e in episodes):
             raise UsageError(f"All {len(episodes)} episodes failed. {commonest_failure(episodes)}")
         return episodes
 

@@ -28,14 +28,20 @@ def make_sampler(model: Model, chat: Chat, config: Config) -> Sampler:
 
 
 def play(
-    arena: Arena, jobs: Sequence[Job], model: Model, chat: Chat, config: Config, meter: Meter | None = None
+    arena: Arena,
+    jobs: Sequence[Job],
+    model: Model,
+    chat: Chat,
+    config: Config,
+    meter: Meter | None = None,
+    spare: bool = False,
 ) -> list[Episode]:
     """Plays with a new cache, so that nothing computed from older weights is ever read."""
     meter, clock = meter or Meter(), Clock()
     sampler = make_sampler(model, chat, config)
     with sampler.using(model.variables):
         episodes = arena.play(
-            jobs, ModelPolicy(chat, sampler, config.rollout, config.skills.in_student_prompt), clock
+            jobs, ModelPolicy(chat, sampler, config.rollout, config.skills.in_student_prompt), clock, spare
         )
     meter.seconds["sampling"] += clock.sampling
     meter.seconds["environments"] += clock.environments

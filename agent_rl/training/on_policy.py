@@ -158,11 +158,12 @@ class OnPolicy:
         groups: list[Group] = []
         for _ in range(1 + self._config.rollout.refills):
             if missing := self._config.rollout.tasks - sum(not group.flat for group in groups):
-                groups += self._play_tasks(range(self._position, self._position + missing), step, meter)
+                positions = range(self._position, self._position + missing)
+                groups += self._play_tasks(positions, step, meter, refill=bool(groups))
                 self._position += missing
         return groups
 
-    def _play_tasks(self, positions: range, step: int, meter: Meter) -> list[Group]:
+    def _play_tasks(self, positions: range, step: int, meter: Meter, refill: bool) -> list[Group]:
         config, size = self._config, self._config.rollout.group_size
         tasks = [self._tasks[position] for position in positions]
         skills = self._library.pick(tasks) if self._library else [None] * len(tasks)
@@ -187,7 +188,7 @@ class OnPolicy:
             for sibling in range(size)
         ]
         model = self._teacher() if config.teacher.acts else self._learner.model()
-        episodes = actor.play(self._world.arena, jobs, model, self._chat, config, meter)
+        episodes = actor.play(self._world.arena, jobs, model, self._chat, config, meter, spare=refill)
         groups = []
         for number, (skill, text) in enumerate(zip(skills, texts, strict=True)):
             siblings = episodes[number * size : (number + 1) * size]

@@ -65,7 +65,8 @@ class Player:
                 _check_answers(endpoint)
                 policy = EndpointPolicy(endpoint, self.config.rollout)
             elif not world.arena.has_expert():
-                raise UsageError(f"{self.config.env.name} has no expert() method. Choose another --policy.")
+                env = self.config.env.harness or self.config.env.name
+                raise UsageError(f"{env} has no expert() method. Choose another --policy.")
             yield functools.partial(world.arena.play, policy=policy)
 
     def _load(self, world: World) -> tuple[Model, Chat]:

@@ -168,7 +168,7 @@ class _Loop:
 
     def test(self, chosen: Mark, end: Mark) -> None:
         """Tests the checkpoint `chosen` for the stage that has reached `end`, unless that is on record."""
-        if not self.parts.world.tasks["test"] or self.test_rows(end):
+        if not self.parts.world.tasks["test"] or not self.config.eval.temperatures or self.test_rows(end):
             return
         self.display.say(
             f"Testing {'the base model' if end == START else f'step {chosen.step} of {end.stage}'}."

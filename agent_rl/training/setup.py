@@ -70,7 +70,7 @@ def set_up(
     credit.advantage_function(config.grpo.advantage)
     boards.check_installed(config)
     world = stack.enter_context(contextlib.closing(World(config, env)))
-    if config.warm_start.steps and config.steps and not config.sft.data and not world.arena.has_expert():
+    if config.warm_start.steps and not config.sft.data and not world.arena.has_expert():
         display.warn("expert", "The warm start is left out: it needs sft.data or an environment's expert().")
         config = dataclasses.replace(config, warm_start=dataclasses.replace(config.warm_start, steps=0))
     recorded = read_recorded(config, world)
@@ -105,7 +105,9 @@ def set_up(
 
     supervised = Supervised(config, world, chat, recorded)
     source = (
-        supervised if config.method == "sft" else OnPolicy(config, world, chat, learner, teacher, library)
+        Supervised(config, world, chat, recorded, skipped=config.warm_start.steps)
+        if config.method == "sft"
+        else OnPolicy(config, world, chat, learner, teacher, library)
     )
     stages = [
         Stage("warm_start", config.warm_start.steps, config.warm_start.learning_rate, supervised),

@@ -37,10 +37,10 @@ def read_recorded(config: Config, world: World) -> list[Episode]:
     if config.method != "sft" and not config.warm_start.steps:
         return []
     if not config.sft.data:
-        if not world.arena.has_expert():
+        if config.steps and not world.arena.has_expert():
             raise UsageError(
-                "Supervised training needs episodes, and the environment has no expert() method. Name a "
-                "file in sft.data, or leave the warm start out with warm_start.steps=0."
+                "The method sft needs episodes, and the environment has no expert() method. Name a file in "
+                "sft.data, such as one from agent-rl collect."
             )
         return []
     faults: list[str] = []
@@ -76,12 +76,14 @@ def _learnable(episode: Episode) -> Episode:
 
 
 class Supervised:
-    """The likelihood of each recorded action."""
+    """The likelihood of each recorded action. The episodes of the first `skipped` steps are passed over."""
 
     snapshots = ()
 
-    def __init__(self, config: Config, world: World, chat: Chat, recorded: Sequence[Episode]):
-        self._config, self._world, self._chat = config, world, chat
+    def __init__(
+        self, config: Config, world: World, chat: Chat, recorded: Sequence[Episode], skipped: int = 0
+    ):
+        self._config, self._world, self._chat, self._skipped = config, world, chat, skipped
         seed = seeds.derive(config.seed, "supervised")
         self._recorded = Stream(recorded, seed, config.env.shuffle) if recorded else None
         self._tasks = Stream(world.tasks["train"], seed, config.env.shuffle)
@@ -90,7 +92,7 @@ class Supervised:
     def lesson(self, step: int, meter: Meter) -> Lesson:
         """A step's episodes. If none of them fits the token cap, a later step's stand in."""
         for ahead in range(_BATCHES_TRIED):
-            whole, episodes = self._batch(step + ahead, meter)
+            whole, episodes = self._batch(self._skipped + step + ahead, meter)
             if counted := [index for index, e in enumerate(episodes) if e.turns and not e.failed]:
                 break
         else:

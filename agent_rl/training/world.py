@@ -14,7 +14,7 @@ from agent_rl.config import Config
 from agent_rl.envs import contract, registry
 from agent_rl.envs.faults import EnvError, describe
 from agent_rl.envs.protocol import Env, Start
-from agent_rl.envs.tasks import check_disjoint, load_tasks, mixed, place_mistakes
+from agent_rl.envs.tasks import check_disjoint, load_tasks, mixed, place_mistakes, plain
 from agent_rl.episode import Episode, Task
 from agent_rl.errors import UsageError
 from agent_rl.rollout import relayed
@@ -76,6 +76,7 @@ class World:
             return summarize(episodes)
         try:
             own = dict(self._own_summary([episode for episode in episodes if not episode.task.prefix]))
+            own = json.loads(json.dumps(own, default=plain))
         except Exception as error:
             raise UsageError(f"The environment's summarize raised {describe(error)}") from error
         return own | summarize(episodes)

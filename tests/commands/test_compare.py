@@ -129,3 +129,12 @@ def test_a_bad_study_is_refused_before_anything_runs(tmp_path, capsys, values, f
     )
     assert message in capsys.readouterr().err
     assert not workdir.exists()
+
+
+def test_a_study_leaves_the_warm_start_out_if_there_is_no_expert(tmp_path, capsys):
+    path = study_file(tmp_path, arms={"lambda_0": {"teacher.weight": 0}})
+    flags = ["--config.env.name=tests.training.test_run:Untaught", "--config.steps=1"]
+    assert main(["compare", f"--config={path}", f"--workdir={tmp_path / 'study'}", *flags]) == 0
+    assert "The warm start is left out" in capsys.readouterr().out
+    evals = small.rows(tmp_path / "study/lambda_0/seed_0", "evals.jsonl")
+    assert {row["stage"] for row in evals} == {"base", "skill_sd"}

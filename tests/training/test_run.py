@@ -133,6 +133,53 @@ def test_it_warns_of_tasks_that_never_recur_and_of_a_warm_start_without_episodes
     assert [row["skill_share"] for row in small.rows(tmp_path)] == [0, 0, 0]
 
 
+class Uneven(small.Letters):
+    """The second task pays all alike, and the third is broken."""
+
+    def reset(self, task):
+        self.task = task.id
+        assert task.id != "train2"
+        return super().reset(task)
+
+    def step(self, action):
+        return agent_rl.Step(done=True) if self.task == "train1" else super().step(action)
+
+    @staticmethod
+    def summarize(episodes):
+        return {"seen": np.int64(len(episodes))}
+
+
+def test_a_refill_that_fails_costs_only_its_group(tmp_path):
+    settings = {"rollout__refills": 1, "optimizer__minibatches": 2, "env__shuffle": False}
+    agent_rl.train(small.config(steps=1, **settings), tmp_path, Uneven)
+    assert [(row["episodes"], row["failed"], row["updates"]) for row in small.rows(tmp_path)] == [(8, 4, 2)]
+
+
+def test_an_environments_summary_may_hold_numpy_numbers(tmp_path):
+    config = small.config(
+        steps=0, eval__test_tasks=1, eval__temperatures=[0], env__train_tasks="split:validation"
+    )
+    assert [row["seen"] for row in agent_rl.train(config, tmp_path, Uneven)] == [1]
+
+
+class Growing(small.Letters):
+    def expert(self):
+        return agent_rl.Action("hello " * (1 + self.number))
+
+    def reset(self, task):
+        self.number = int(task.id[-1])
+        return super().reset(task)
+
+
+def test_sft_goes_on_in_the_data_where_the_warm_start_stopped(tmp_path):
+    settings = {"method": "sft", "sft__batch_size": 1, "env__shuffle": False, "eval__temperatures": []}
+    agent_rl.train(
+        small.config(steps=1, warm_start__steps=1, eval__test_tasks=1, **settings), tmp_path, Growing
+    )
+    first, second = (row["action_tokens"] for row in small.rows(tmp_path))
+    assert first < second
+
+
 def test_profile_writes_a_trace(tmp_path):
     assert main(command(tmp_path, profile=True, method="sft")) == 0
     assert list(tmp_path.glob("run/profile/**/*.xplane.pb"))
