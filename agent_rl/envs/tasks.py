@@ -188,6 +188,8 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> l
 
 def _fingerprint(task: Task) -> str:
     """Blind to what a file's format changes: a table has only text, under lower-case names."""
+    if content_hash := task.data.get("content_hash"):  # Its other fields may only say where its files are.
+        return _digest(content_hash)
     cells = [
         (
             str(name).lower(),

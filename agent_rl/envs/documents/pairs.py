@@ -4,7 +4,9 @@ import collections
 import functools
 import hashlib
 import logging
+import os
 import pathlib
+from collections.abc import Iterator
 
 from agent_rl.envs.documents import jats, pdf, scoring
 from agent_rl.episode import Task
@@ -28,10 +30,7 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Name a folder of PDF and JATS XML pairs.")
     pdfs, xmls = [], collections.defaultdict(list)
-    for path in sorted(folder.rglob("*")):
-        # Archives made on macOS hold a hidden "._" twin of each file.
-        if any(part.startswith(".") for part in path.relative_to(folder).parts) or path.is_dir():
-            continue
+    for path in sorted(_files(folder)):
         if path.suffix.lower() == ".pdf":
             pdfs.append(path)
         elif path.suffix.lower() in _XML_SUFFIXES:
@@ -42,12 +41,12 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
         try:
             if not (partners := xmls[path.parent, path.stem.lower()]):
                 raise UsageError(f"it is unpaired; put {path.stem}.xml beside it")
-            split = _inspect(path, partners[0], _stamp(path), _stamp(partners[0]))
+            facts = _inspect(path, partners[0], _stamp(path), _stamp(partners[0]))
         except UsageError as error:
             skipped.append(f"{name}: {error}.")
             _warn_once(f"Skipping {path}: {error}.")
             continue
-        data = {"pdf": str(path.resolve()), "xml": str(partners[0].resolve()), "split": split}
+        data = {"pdf": str(path.resolve()), "xml": str(partners[0].resolve()), **facts}
         tasks.append(
             Task(name.with_suffix("").as_posix(), data, family=name.parts[0] if name.parent.name else "")
         )
@@ -55,6 +54,18 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
         cure = f"{folder} has no usable pair. Each NAME.pdf needs a NAME.xml beside it."
         raise UsageError(" ".join([cure, *skipped[:5]]))
     return tasks
+
+
+def _files(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Follows links to folders, each once. Hidden names, such as macOS's "._" twins, are left out."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (pathlib.Path(parent, name) for name in names if not name.startswith("."))
 
 
 @functools.cache  # A run lists the folder once for each split.
@@ -67,8 +78,8 @@ def _stamp(path: pathlib.Path) -> int:
 
 
 @functools.cache  # The stamps renew the entry of a changed file.
-def _inspect(pdf_path: pathlib.Path, xml_path: pathlib.Path, *stamps: int) -> str:
-    """The pair's split. It follows from the title, so renaming, adding or copying files changes nothing."""
+def _inspect(pdf_path: pathlib.Path, xml_path: pathlib.Path, *stamps: int) -> dict[str, str]:
+    """The pair's split and hash. They follow from its text, so renaming or copying files changes nothing."""
     pdf.validate(pdf.read_bytes(pdf_path))
     try:
         _, fields = scoring.read_truth(pdf.read_bytes(xml_path))
@@ -76,4 +87,8 @@ def _inspect(pdf_path: pathlib.Path, xml_path: pathlib.Path, *stamps: int) -> st
         raise UsageError(f"its ground truth {xml_path.name} is unusable: {error}") from error
     title = next(texts[0] for texts in fields.values() if texts)
     tenth = int(hashlib.sha256(jats.letters(title).encode()).hexdigest(), 16) % 10
-    return {0: "test", 1: "validation"}.get(tenth, "train")
+    text = jats.letters("".join(text for texts in fields.values() for text in texts))
+    return {
+        "split": {0: "test", 1: "validation"}.get(tenth, "train"),
+        "content_hash": hashlib.sha256(text.encode()).hexdigest()[:16],
+    }

@@ -65,6 +65,26 @@ def test_folders_as_people_keep_them(tmp_path, write_pair, caplog):
     assert not caplog.messages
 
 
+def test_linked_subfolders_are_searched_once(tmp_path, write_pair):
+    write_pair(tmp_path / "archive/a")
+    write_pair(tmp_path / "pairs/b", 1)
+    (tmp_path / "pairs/press").symlink_to(tmp_path / "archive")
+    (tmp_path / "archive/back").symlink_to(tmp_path / "pairs")
+    assert [task.id for task in easy()().read_tasks(tmp_path / "pairs")] == ["b", "press/a"]
+
+
+def test_an_article_copied_into_the_test_folder_is_refused(tmp_path, write_pair):
+    def splits():
+        return {name: easy()().read_tasks(tmp_path / name) for name in ("train", "test")}
+
+    write_pair(tmp_path / "train/a", 0)
+    write_pair(tmp_path / "test/b", 1)
+    tasks.check_disjoint(splits())
+    write_pair(tmp_path / "test/renamed", 0)
+    with pytest.raises(UsageError, match="test task 'renamed' is train task 'a'"):
+        tasks.check_disjoint(splits())
+
+
 def test_a_folder_with_no_usable_pair_says_why(tmp_path, draw):
     (tmp_path / "a.pdf").write_bytes(draw(text))
     with pytest.raises(UsageError, match="no usable pair.*a.pdf: it is unpaired"):
