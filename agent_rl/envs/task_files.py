@@ -35,13 +35,18 @@ _MARKS = (
 _log = logging.getLogger(__name__)
 
 
-def _text(path: epath.Path) -> str:
+def read_bytes(path: epath.Path, limit: int) -> bytes:
+    """The file's content, unless it is past `limit` bytes."""
     try:
-        if path.stat().length > MAX_BYTES:
-            raise UsageError(f"{path} is larger than 1 GiB. Tasks are held in memory: use a part of it.")
-        raw = path.read_bytes()
+        if path.stat().length > limit:
+            raise UsageError(f"{path} is over the limit of {limit >> 20:,} MiB. Use a part of it.")
+        return path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _text(path: epath.Path) -> str:
+    raw = read_bytes(path, MAX_BYTES)
     try:
         text = raw.decode(next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8"))
     except UnicodeDecodeError as error:

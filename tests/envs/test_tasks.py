@@ -147,7 +147,7 @@ def test_the_limits_hold(read, monkeypatch):
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "huge.jsonl", "wb") as file:
         file.truncate(task_files.MAX_BYTES + 1)
-    with pytest.raises(UsageError, match="larger than 1 GiB"):
+    with pytest.raises(UsageError, match="limit of 1,024 MiB"):
         load_tasks(file.name, "train", object)
 
 

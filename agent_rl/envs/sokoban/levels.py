@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from agent_rl.envs.sokoban.board import MAX_SIDE, Board
+from agent_rl.envs.task_files import read_bytes
 from agent_rl.errors import UsageError
 
 SUFFIXES = (".xsb", ".sok", ".txt")
@@ -48,12 +49,7 @@ def _files(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Pa
 
 
 def _text(file: epath.Path) -> str:
-    try:
-        if file.stat().length > MAX_FILE_BYTES:
-            raise UsageError(f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
-        data = file.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error}") from error
+    data = read_bytes(file, MAX_FILE_BYTES)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if wide else "utf-8")
