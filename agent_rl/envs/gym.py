@@ -117,7 +117,7 @@ def _gem_make(id: str | None) -> Callable[..., Any]:
             registration = importlib.import_module("gem.envs.registration")
         except ImportError as error:
             raise UsageError(
-                f"GEM's environments need gem-llm ({error}). Run: pip install 'agent_rl[gym]'"
+                f"GEM's environments need gem-llm ({error}). In the checkout, run: pip install '.[gym]'"
             ) from error
         finally:
             logging.root.removeHandler(handler)

@@ -17,7 +17,9 @@ try:
     from websockets.exceptions import ConnectionClosed, WebSocketException
     from websockets.sync.client import ClientConnection, connect
 except ImportError as error:
-    raise UsageError("The OpenEnv adapter needs websockets. Run: pip install 'agent_rl[openenv]'") from error
+    raise UsageError(
+        "The OpenEnv adapter needs websockets. In the checkout, run: pip install '.[openenv]'"
+    ) from error
 
 MAX_MESSAGE_BYTES = 64 << 20
 CAPACITY_SECONDS = 5.0

@@ -20,7 +20,9 @@ try:
     from starlette.exceptions import HTTPException
     from starlette.requests import ClientDisconnect
 except ImportError as error:
-    raise UsageError("Serving and harnesses need the extra: pip install 'agent_rl[serve]'.") from error
+    raise UsageError(
+        "Serving and harnesses need an extra. In the checkout, run: pip install '.[serve]'"
+    ) from error
 
 _CLOSING_SECONDS = 2
 

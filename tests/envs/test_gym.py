@@ -16,7 +16,9 @@ from agent_rl.errors import UsageError
 
 GUESS = "game:GuessTheNumber-v0-easy"
 TASK = Task("three", {"seed": 3})
-needs_gem = pytest.mark.skipif(not importlib.util.find_spec("gem"), reason="pip install 'agent_rl[gym]'")
+needs_gem = pytest.mark.skipif(
+    not importlib.util.find_spec("gem"), reason="pip install '.[gym]' in the checkout"
+)
 
 
 class Scripted:
@@ -99,7 +101,7 @@ def test_mistakes_are_named(attempt, message):
 
 def test_without_the_extra_the_install_command_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "gem.envs.registration", None)
-    with pytest.raises(UsageError, match=r"pip install 'agent_rl\[gym\]'"):
+    with pytest.raises(UsageError, match=r"pip install '\.\[gym\]'"):
         GymEnv(GUESS)
 
 

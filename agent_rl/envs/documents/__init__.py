@@ -25,5 +25,5 @@ def __getattr__(name: str) -> Any:
         if missing not in _OPTIONAL:
             raise
         raise UsageError(
-            f"The documents environment needs {missing}. Run: pip install 'agent_rl[documents]'"
+            f"The documents environment needs {missing}. In the checkout, run: pip install '.[documents]'"
         ) from error

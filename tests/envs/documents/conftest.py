@@ -10,7 +10,7 @@ from agent_rl.errors import UsageError
 class _NeedsExtra(pytest.Module):
     def collect(self):
         if not all(map(importlib.util.find_spec, ("lxml", "pypdfium2", "rapidfuzz", "reportlab"))):
-            pytest.skip("pip install 'agent_rl[documents]'", allow_module_level=True)
+            pytest.skip("pip install '.[documents]' in the checkout", allow_module_level=True)
         return super().collect()
 
 

@@ -14,7 +14,7 @@ from agent_rl import envs
 from agent_rl.episode import Action, Task, ToolCall
 from agent_rl.errors import UsageError
 
-pytest.importorskip("websockets", reason="pip install 'agent_rl[openenv]'")
+pytest.importorskip("websockets", reason="pip install '.[openenv]' in the checkout")
 
 from agent_rl.envs import openenv
 
@@ -147,5 +147,5 @@ def test_an_address_without_a_scheme_is_refused():
 def test_without_the_extra_the_install_command_is_given(monkeypatch):
     monkeypatch.delitem(sys.modules, "agent_rl.envs.openenv")
     monkeypatch.setitem(sys.modules, "websockets.exceptions", None)
-    with pytest.raises(UsageError, match=r"pip install 'agent_rl\[openenv\]'"):
+    with pytest.raises(UsageError, match=r"pip install '\.\[openenv\]'"):
         envs.check("openenv")
