@@ -17,7 +17,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def start() -> None:
     """Joins the other hosts, and keeps compiled programs on disk unless the user has a place for them."""
     hosts.connect()
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "agent_rl" / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -59,7 +59,8 @@ class Library:
             if hosts.is_first():
                 concurrent.futures.wait([request.future for request in due], self._config.deadline)
             outcomes = hosts.gather([self._outcome(request) for request in due])[0]
-        faults, fidelities = [], []
+        faults: list[str] = []
+        fidelities: list[tuple[float, float]] = []
         for request, outcome in zip(due, outcomes, strict=True):
             if isinstance(outcome, str):
                 faults.append(outcome)
