@@ -35,7 +35,7 @@ class Arena:
     def play(
         self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock | None = None, spare: bool = False
     ) -> list[Episode]:
-        """An episode for each job. Unless they are `spare`, not all may break; a replay may diverge."""
+        """An episode for each job. Unless they are `spare`, it is an error if all of them break."""
         config, count = self._config.rollout, jax.process_count()
         own = [job for job in jobs if job.group % count == jax.process_index()]
         plays = [
@@ -50,7 +50,7 @@ class Arena:
         if count > 1:
             shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]
             episodes = [Episode.from_record(next(shares[job.group % count])) for job in jobs]
-        if episodes and not spare and all(e.failed and e.end != End.DIVERGED for e in episodes):
+        if episodes and not spare and all(map(broke, episodes)):
             raise UsageError(f"All {len(episodes)} episodes failed. {commonest_failure(episodes)}")
         return episodes
 
@@ -73,6 +73,11 @@ class Arena:
             episode.reward = float(reward)
         if episode.failed or (episode.capped and self._config.rollout.capped == "zero"):
             episode.reward = 0.0
+
+
+def broke(episode: Episode) -> bool:
+    """A replay that diverges has no outcome either, but nothing is broken."""
+    return episode.failed and episode.end != End.DIVERGED
 
 
 def commonest_failure(episodes: Sequence[Episode]) -> str:

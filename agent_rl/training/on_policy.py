@@ -12,6 +12,7 @@ from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.episode import Episode, Task
 from agent_rl.model import Model
+from agent_rl.rollout.arena import broke
 from agent_rl.rollout.policies import Job
 from agent_rl.skills import bank, measures
 from agent_rl.skills.library import Library
@@ -22,6 +23,9 @@ from agent_rl.training.learner import Learner, Lesson, snapshots
 from agent_rl.training.speed import Meter
 from agent_rl.training.update import Weights
 from agent_rl.training.world import Stream, World
+
+_TASKS_TRIED = 8
+"""A run stops once a step has played this many tasks and every episode broke."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,17 +158,19 @@ class OnPolicy:
         return clustered_mean([[lift] for lift in self._lifts]) if self._lifts else (None, None)
 
     def _play(self, step: int, meter: Meter) -> list[Group]:
-        """The step's groups, and with `rollout.refills` further ones for those that were flat."""
-        groups: list[Group] = []
-        for _ in range(1 + self._config.rollout.refills):
-            if missing := self._config.rollout.tasks - sum(not group.flat for group in groups):
-                positions = range(self._position, self._position + missing)
-                groups += self._play_tasks(positions, step, meter, refill=bool(groups))
-                self._position += missing
+        """The step's groups, with further ones if all broke, and with `rollout.refills` for flat ones."""
+        tasks, groups = self._config.rollout.tasks, list[Group]()
+        while all(broke(episode) for group in groups for episode in group.episodes):
+            groups += self._play_tasks(tasks, step, meter, spare=len(groups) + tasks < _TASKS_TRIED)
+        for _ in range(self._config.rollout.refills):
+            if missing := tasks - sum(not group.flat for group in groups):
+                groups += self._play_tasks(missing, step, meter, spare=True)
         return groups
 
-    def _play_tasks(self, positions: range, step: int, meter: Meter, refill: bool) -> list[Group]:
+    def _play_tasks(self, count: int, step: int, meter: Meter, spare: bool) -> list[Group]:
         config, size = self._config, self._config.rollout.group_size
+        positions = range(self._position, self._position + count)
+        self._position += count
         tasks = [self._tasks[position] for position in positions]
         skills = self._library.pick(tasks) if self._library else [None] * len(tasks)
         texts = [
@@ -188,7 +194,7 @@ class OnPolicy:
             for sibling in range(size)
         ]
         model = self._teacher() if config.teacher.acts else self._learner.model()
-        episodes = actor.play(self._world.arena, jobs, model, self._chat, config, meter, spare=refill)
+        episodes = actor.play(self._world.arena, jobs, model, self._chat, config, meter, spare)
         groups = []
         for number, (skill, text) in enumerate(zip(skills, texts, strict=True)):
             siblings = episodes[number * size : (number + 1) * size]

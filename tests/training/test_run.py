@@ -1,5 +1,6 @@
 """The train command, as a user runs it."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -153,6 +154,28 @@ def test_a_refill_that_fails_costs_only_its_group(tmp_path):
     settings = {"rollout__refills": 1, "optimizer__minibatches": 2, "env__shuffle": False}
     agent_rl.train(small.config(steps=1, **settings), tmp_path, Uneven)
     assert [(row["episodes"], row["failed"], row["updates"]) for row in small.rows(tmp_path)] == [(8, 4, 2)]
+
+
+def test_a_broken_task_that_fills_a_step_gives_way_to_the_next(tmp_path):
+    agent_rl.train(small.config(steps=3, rollout__tasks=1, env__shuffle=False), tmp_path, Uneven)
+    assert [(row["episodes"], row["failed"]) for row in small.rows(tmp_path)] == [(4, 0), (4, 0), (4, 4)]
+
+
+class Broken(small.Letters):
+    broken = False
+
+    def step(self, action):
+        assert not self.broken
+        return super().step(action)
+
+
+def test_a_run_stops_when_every_task_breaks(tmp_path, monkeypatch):
+    monkeypatch.setattr(Broken, "broken", False)
+    monkeypatch.setattr(
+        Display, "stage", lambda *_: setattr(Broken, "broken", True) or contextlib.nullcontext()
+    )
+    with pytest.raises(agent_rl.UsageError, match="All 8 episodes failed"):
+        agent_rl.train(small.config(), tmp_path, Broken)
 
 
 def test_an_environments_summary_may_hold_numpy_numbers(tmp_path):
