@@ -50,14 +50,14 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     context = min(_CONTEXT, read_architecture(described).context)
     defaults = {
         "method": "grpo",
-        "model": {"name": flags.model, "thinking": trained.model.thinking},
-        "rollout": {
-            "max_tokens": context,
-            "max_reply_tokens": min(_REPLY, context // 2),
-            "stop": trained.rollout.stop,
-        },
+        "model.name": flags.model,
+        "model.thinking": trained.model.thinking,
+        "rollout.max_tokens": context,
+        "rollout.stop": trained.rollout.stop,
     }
-    config = presets.resolve(defaults, arguments)
+    # The default length of a reply follows the context, which the user may have shortened.
+    context = presets.resolve(defaults | {"rollout.max_reply_tokens": 1}, arguments).rollout.max_tokens
+    config = presets.resolve(defaults | {"rollout.max_reply_tokens": min(_REPLY, context // 2)}, arguments)
     mesh = make_mesh(**dataclasses.asdict(config.mesh))
     check_fit(flags.model, described, config, mesh)
     chat, service = Chat.load(described, config.model.thinking), Service()

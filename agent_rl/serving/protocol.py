@@ -99,10 +99,12 @@ def read_request(body: bytes) -> ChatRequest:
 
     choice = values.get("tool_choice", "auto")
     if choice not in ("auto", "required", "none"):
-        raise unsupported("tool_choice", "A call cannot be forced: use auto, required or none.")
+        raise unsupported("tool_choice", "A call cannot be forced: use auto or none.")
     tools = read(
         "tools", (list,), 'a list of {"type": "function", "function": {"name": ...}}', [], _are_tools
     )
+    if choice == "required" and not tools:  # With tools it acts as auto, since smolagents always sends it.
+        raise ApiError("tool_choice=required needs tools.", param="tool_choice")
     stop = read("stop", (str, list), f"a string, or up to {MAX_STOP_STRINGS} of them", [], _are_stops)
     limits = [
         read(name, (int,), "a whole number above 0", None, lambda limit: limit > 0)

@@ -55,6 +55,7 @@ def test_bad_requests_are_named_and_the_server_goes_on(serve):
         ({"temperatur": 1}, "unsupported_parameter", "temperatur"),
         ({"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
         ({"tool_choice": {"type": "function"}}, "unsupported_parameter", "tool_choice"),
+        ({"tool_choice": "required"}, "invalid_value", "tool_choice"),
         ({"temperature": -1}, "invalid_value", "temperature"),
         ({"max_tokens": 0}, "invalid_value", "max_tokens"),
         ({"tools": ["look"]}, "invalid_value", "tools"),
