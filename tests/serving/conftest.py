@@ -14,9 +14,10 @@ from agent_rl.sampling import SampleFuture
 from agent_rl.sampling.sampler import Sample
 from agent_rl.training.world import World
 from tests import small
+from tests.envs.conftest import shared_bytecode  # noqa: F401
 
-pytest.importorskip("fastapi", reason="install the extra `serve`")
-pytest.importorskip("openai", reason="install the extra `endpoint`")
+pytest.importorskip("fastapi", reason="pip install '.[serve]' in the checkout")
+pytest.importorskip("openai", reason="pip install '.[endpoint]' in the checkout")
 
 
 class Scripted:

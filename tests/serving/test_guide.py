@@ -15,10 +15,25 @@ from tests import small
 
 pytestmark = pytest.mark.slow
 
-SMALLER = [
-    f"--config.{setting}"
-    for setting in ("eval.validation_tasks=0", "eval.test_tasks=8", "eval.temperatures=0", "rollout.tasks=4")
-]
+
+def flags(settings):
+    return [f"--config.{setting}" for setting in settings.split()]
+
+
+SMALLER = flags(
+    "eval.validation_tasks=0 eval.test_tasks=8 eval.temperatures=0 rollout.tasks=4 rollout.group_size=4 "
+    "rollout.concurrency=16 rollout.max_tokens=256 optimizer.pack_tokens=256"
+)
+START = flags(
+    "model.scratch.layers=1 model.scratch.mlp_width=64 warm_start.steps=80 warm_start.learning_rate=1e-2 "
+    "sft.batch_size=8 eval.test_tasks=0"
+)
+COMMANDS = """
+import json, sys
+from agent_rl import commands
+for line in sys.stdin:
+    print("Status", commands.main(json.loads(line)), flush=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,32 +48,43 @@ def place(root, tmp_path_factory):
     return {"cwd": tmp_path_factory.mktemp("guide"), "env": variables}
 
 
-def run(words, place):
-    start = [sys.executable, "-m", "agent_rl"] if words[0] == "agent-rl" else [sys.executable]
-    done = subprocess.run([*start, *words[1:]], capture_output=True, text=True, **place)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+@pytest.fixture(scope="module")
+def run(place):
+    """Runs `agent-rl` and returns what it printed. The commands share one process, and so its start-up."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", COMMANDS], **pipes, **place) as process:
+
+        def run(*words):
+            print(json.dumps(words), file=process.stdin, flush=True)
+            printed = ""
+            while (line := process.stdout.readline()) and not line.startswith("Status "):
+                printed += line
+            assert line == "Status 0\n", printed
+            return printed
+
+        yield run
+        process.kill()
 
 
 @pytest.fixture(scope="module")
-def start(guide, place):
-    run([*guide[0], *SMALLER, "--config.eval.test_tasks=0"], place)
+def start(guide, place, run):
+    run(*guide[0][1:], *SMALLER, *START)
     return place["cwd"] / "runs/start"
 
 
-def test_the_guide(guide, place, start, serving):
+def test_the_guide(guide, place, run, start, serving):
     outputs = []
-    for words in guide[1:]:
-        if words[1] == "serve":
-            address = serving(*words[2:], **place)
-        elif words[0] == "python":
-            run([*words[:3], address, words[4], "24"], place)
-        elif words[1] == "train":
-            run([*words, *SMALLER, "--config.steps=2", "--config.env.shuffle=false"], place)
+    for _, *words in guide[1:]:
+        if words[0] == "serve":
+            address = serving(*words[1:], *flags("rollout.concurrency=1 rollout.max_tokens=256"), **place)
+        elif words[0] == "-m":
+            subprocess.run([sys.executable, *words[:2], address, words[3], "8"], check=True, **place)
+        elif words[0] == "train":
+            run(*words, *SMALLER, *flags("steps=2 env.shuffle=false"))
         else:
-            outputs.append(json.loads(run([*words, "--json"], place)))
+            outputs.append(json.loads(run(*words, "--json")))
     before, evaluated, after = outputs
-    assert before["episodes"] == after["episodes"] == 48 and before["looped"] > 0
+    assert before["episodes"] == after["episodes"] == 16 and before["looped"] > 0
     assert before["tasks_written"] == len(small.rows(place["cwd"], "stuck.jsonl")) >= before["looped"]
     steps = small.rows(place["cwd"] / "runs/harness")
     assert sum(row.get("recovery_episodes", 0) for row in steps) > 0
@@ -77,27 +103,21 @@ def replies(episode):
     return [agent_rl.Action.from_message(m) for m in episode["messages"] if m["role"] == "assistant"]
 
 
-def test_the_desk_as_a_harness_gives_the_tokens_and_the_update_of_the_env(start, tmp_path):
-    from examples import desk_agent
-
-    def trained(name, env, *more):
-        settings = [
-            f"model.name={start}",
-            "warm_start.steps=0",
-            "steps=2",
-            "eval.test_tasks=0",
-            "env.kwargs={}",
-        ]
-        settings += ["method=grpo", *more]  # Skills would differ: a harness never sends its last observation.
-        config = agent_rl.load_config("tiny", [*SMALLER, *(f"--config.{setting}" for setting in settings)])
-        agent_rl.train(config, tmp_path / name, env=env)
+def test_the_desk_as_a_harness_gives_the_tokens_and_the_update_of_the_env(run, start, tmp_path):
+    def trained(name, more=""):
+        # Not skill_sd: its skills would differ, as a harness never sends its last observation.
+        settings = flags(f"method=grpo warm_start.steps=0 steps=2 eval.test_tasks=0 env.kwargs={{}} {more}")
+        paths = [f"--workdir={tmp_path / name}", f"--config.model.name={start}"]
+        run("train", "--config=tiny", *paths, *SMALLER, *settings)
         episodes = small.rows(tmp_path / name / "episodes", "grpo-train-000002.jsonl")
         keys = ("context", "starts_segment", "tokens", "logprobs")
         turns = [[[turn[key] for key in keys] for turn in episode["turns"]] for episode in episodes]
         return turns, small.flat(agent_rl.load_model(tmp_path / name, step="last").variables)
 
-    turns, weights = trained("env", None)
-    own_turns, own_weights = trained("harness", desk_agent.run, "env.train_tasks=examples.desk_agent:tasks")
+    turns, weights = trained("env")
+    own_turns, own_weights = trained(
+        "harness", "env.harness=examples.desk_agent:run env.train_tasks=examples.desk_agent:tasks"
+    )
     assert turns == own_turns and max(map(len, turns)) > 2
     np.testing.assert_array_equal(weights, own_weights)
     assert not np.array_equal(weights, small.flat(agent_rl.load_model(start).variables))

@@ -9,7 +9,7 @@ import openai
 import psutil
 import pytest
 
-from agent_rl import End, Episode, UsageError
+from agent_rl import End, Episode, UsageError, train
 from agent_rl.rollout.recorded import tokenized
 from agent_rl.training.batch import Batch
 from agent_rl.training.world import World
@@ -242,6 +242,24 @@ def test_a_prefix_is_replayed_through_the_harness(play, observation, end):
     (episode,), sampler = play(run, task={"id": "one", "prefix": prefix})
     assert episode.end == end
     assert episode.success == len(episode.turns) == len(sampler.requests) == (end == End.DONE)
+
+
+@pytest.mark.slow
+def test_both_kinds_of_distillation_train_through_a_harness(tmp_path):
+    def run(task, base_url):
+        ask = asker(base_url)
+        ask(HI, ask(HI), AGAIN)
+        return False  # No reward, so all of the gradient is the teacher's.
+
+    (tmp_path / "tasks.csv").write_text("text,privileged\na,say hello\nb,say hello\n")
+    settings = {"steps": 1, "env__train_tasks": tmp_path / "tasks.csv"}
+    for method, more in [("opsd", {}), ("opd", {"seed": 1, "teacher__model": tmp_path / "opsd"})]:
+        train(small.config(method=method, **settings, **more), tmp_path / method, env=run)
+        (row,) = small.rows(tmp_path / method)
+        assert (row["failed"], row["turns"]) == (0, 2) and row["sampler_gap"] < 1e-4
+        assert row["teacher_kl"] > 0 and row["grad_norm"] > 0
+    played = small.rows(tmp_path / "opsd/episodes", "opsd-train-000001.jsonl")
+    assert {episode["teacher_text"] for episode in played} == {"say hello"}
 
 
 def test_the_agents_sdk_runs_unchanged(play):

@@ -2,7 +2,9 @@ import itertools
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -192,17 +194,13 @@ def test_a_task_without_a_board_is_refused():
         Sokoban().reset(Task("question", {"text": "2 + 2"}))
 
 
-@pytest.mark.slow
 def test_each_cell_is_one_token():
-    import transformers
-
-    try:
-        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=True)
-    except OSError:
+    found = huggingface_hub.try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    if not isinstance(found, str):
         pytest.skip("the SmolLM2 tokenizer is not in the Hugging Face cache")
+    tokenizer = tokenizers.Tokenizer.from_file(found)
     view = started("6#|#+$*-#|#-$.-#|6#")[1].messages[-1]["content"]
-    pieces = [tokenizer.decode([token]).strip() for token in tokenizer.encode(view, add_special_tokens=False)]
+    pieces = [tokenizer.decode([token]).strip() for token in tokenizer.encode(view).ids]
     assert [piece for piece in pieces if piece] == view.split()
     assert len(pieces) == 24 + 3
 
