@@ -87,8 +87,6 @@ class Sampler:
         self.size_cache(None)
         self.computed_tokens = 0
         """Tokens run through the model so far, without padding."""
-        self.padded_tokens = 0
-        """The same with padding."""
         self._clear()
 
     def size_cache(self, free: int | None) -> None:
@@ -135,7 +133,6 @@ class Sampler:
             queues = self._admit()
             while any(queues):
                 chunk = batches.next_chunk(queues, self.chunk_sizes, self.table_entries)
-                self.padded_tokens += chunk.tokens.size
                 self._cache = programs.prefill(
                     self._variables, self._cache, self._put(chunk), arch=self.arch, dtype=self.dtype
                 )
@@ -199,7 +196,6 @@ class Sampler:
         tokens, logprobs = jax.device_get(results)
         lengths = (tokens >= 0).sum(axis=-1)
         self.computed_tokens += int(lengths.sum())
-        self.padded_tokens += int(lengths.max()) * lengths.size
         for replica, running in enumerate(self._running):
             for index, (request, future, row) in enumerate(running):
                 length = lengths[replica, index]

@@ -14,7 +14,6 @@ from agent_rl.sampling import SampleFuture
 from agent_rl.sampling.sampler import Sample
 from agent_rl.training.world import World
 from tests import small
-from tests.envs.conftest import shared_bytecode  # noqa: F401
 
 pytest.importorskip("fastapi", reason="pip install '.[serve]' in the checkout")
 pytest.importorskip("openai", reason="pip install '.[endpoint]' in the checkout")

@@ -159,7 +159,7 @@ sys.exit(main(sys.argv[2:]))
 def test_a_small_model_compiles_for_a_pod_with_splash_and_decodes_without_moving_weights(tmp_path):
     python = os.environ.get("AGENT_RL_TPU_PYTHON") or (importlib.util.find_spec("libtpu") and sys.executable)
     if not python:
-        pytest.skip("install agent_rl[tpu], or set AGENT_RL_TPU_PYTHON to a Python that has it")
+        pytest.skip("install the tpu extra, or set AGENT_RL_TPU_PYTHON to a Python that has it")
     isolated = ["unshare", "-n"] * (subprocess.run("unshare -n true", shell=True).returncode == 0)
     command = ["plan", "--config=sokoban_qwen3_4b", "--topology=v5e:4x4", *small_flags(tmp_path)]
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("XLA_", "JAX_"))}
