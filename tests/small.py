@@ -58,7 +58,7 @@ class Letters:
 
 
 def flags(**changes):
-    """The settings as `--config.*` flags, with `a__b=1` for `a.b=1`. They suit any preset or an empty file."""
+    """The settings as `--config.*` flags, with `a__b=1` for `a.b=1`."""
     values = SETTINGS | {key.replace("__", "."): value for key, value in changes.items()}
     return [
         f"--config.{key}={value if isinstance(value, str | pathlib.Path) else json.dumps(value)}"
