@@ -330,7 +330,8 @@ def test_a_stop_string_ends_the_reply(base, tmp_path):
     chat = Chat.load(base / "model")
     stopped = [turn for turn in turns if turn.tokens[-1] not in chat.stop_ids and not turn.truncated]
     assert stopped and all("e" in chat.decode(turn.tokens) for turn in stopped)
-    assert not any("e" in chat.decode(turn.tokens) for turn in turns if turn not in stopped)
+    others = [turn.tokens if turn.truncated else turn.tokens[:-1] for turn in turns if turn not in stopped]
+    assert not any("e" in chat.decode(ids) for ids in others)
     assert not any("e" in chat.decode(turn.tokens[:-1]) for turn in stopped) and row["sampler_gap"] < 1e-4
 
 

@@ -95,6 +95,7 @@ def test_four_steps_equal_two_then_a_new_process_then_two(tmp_path):
 
 class Wordy(small.Letters):
     def reset(self, task):
+        super().reset(task)
         return Start([{"role": "user", "content": " ".join(map(str, range(500)))}])
 
 
