@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.mistakes START_RUN WORKDIR [EPISODES ...]
 
-START_RUN is a run of the preset `tiny`. Both arms get the same number of episodes: those that found the
+START_RUN is a run of `tiny` that loops. Both arms get the same number of episodes: those that found the
 mistakes count against the arm that uses them. Nothing is tuned, and the latest weights are tested.
 """
 
