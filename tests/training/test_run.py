@@ -14,10 +14,12 @@ import pytest
 import agent_rl
 from agent_rl import Start
 from agent_rl.commands import main
+from agent_rl.model import locate
 from agent_rl.training import health
 from agent_rl.training.checkpoints import Checkpoints, Mark
 from agent_rl.training.display import Display
 from tests import small
+from tests.checkpoints import reference_logprobs
 
 EVALUATED = {"eval__validation_tasks": 3, "eval__test_tasks": 4, "eval__every": 1, "warm_start__steps": 2}
 
@@ -296,3 +298,21 @@ def test_the_tiny_preset_runs_from_a_built_wheel_without_torch(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "run/report.html").stat().st_size > 10_000
+
+
+@pytest.mark.slow
+def test_smollm2_360m_teaches_135m(tmp_path):
+    student, teacher = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+    settings = {"method": "opd", "model__name": student, "teacher__model": teacher, "teacher__weight": 1}
+    settings |= {"steps": 1, "rollout__tasks": 1, "rollout__group_size": 1, "rollout__max_turns": 1}
+    one_device = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    result = in_new_process(command(tmp_path, **settings), env=one_device)
+    assert result.returncode == 0, result.stderr
+    shutil.rmtree(tmp_path / "run/checkpoints")
+
+    (turn,) = json.loads((tmp_path / "run/episodes/opd-train-000001.jsonl").read_text())["turns"]
+    ids, count = turn["context"] + turn["tokens"], len(turn["tokens"])
+    p, q = (reference_logprobs(locate(name), ids)[-count:] for name in (student, teacher))
+    np.testing.assert_allclose(turn["teacher_gaps"], q - p, atol=1e-3)
+    (row,) = small.rows(tmp_path / "run")
+    assert row["loss"] == pytest.approx(np.mean(np.exp(q - p) - 1 + p - q), rel=1e-2) and row["updates"] == 1
