@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import pathlib
-import signal
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,6 +24,7 @@ from agent_rl.training.folder import Row
 from agent_rl.training.learner import learning_rate
 from agent_rl.training.setup import START, Parts, Stage, set_up
 from agent_rl.training.speed import Meter
+from agent_rl.training.stopping import Sigterm, Stopped
 
 
 def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None = None) -> list[Row]:
@@ -46,38 +45,20 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None =
         config = dataclasses.replace(config, env=dataclasses.replace(config.env, **keys))
     runtime.start()
     display = Display()
-    with _Sigterm() as sigterm, hosts.together(), contextlib.ExitStack() as stack:
+    with Sigterm() as sigterm, hosts.together(), contextlib.ExitStack() as stack:
         if jax.process_count() > 1:  # A lone host has nothing to save yet, and nobody to leave waiting.
             sigterm.listen()
         parts = set_up(config, workdir, env, display, stack)
         sigterm.listen()
         boards = Boards(parts.folder.path, config, parts.folder.metrics + parts.folder.evals)
         stack.callback(boards.close)
-        with contextlib.suppress(_Stopped):
+        with contextlib.suppress(Stopped):
             return _Loop(parts, display, boards, sigterm).run()
     raise SystemExit(0)
 
 
-class _Stopped(Exception):
-    """All hosts have agreed to stop, and everything is saved."""
-
-
-class _Sigterm(contextlib.ExitStack):
-    """Notes SIGTERM from `listen` until it is closed. Only the main thread can listen."""
-
-    _received = False
-
-    def listen(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_received", True))
-            self.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL if before is None else before)
-
-    def on_any_host(self) -> bool:
-        return any(hosts.gather(self._received))
-
-
 class _Loop:
-    def __init__(self, parts: Parts, display: Display, boards: Boards, sigterm: _Sigterm):
+    def __init__(self, parts: Parts, display: Display, boards: Boards, sigterm: Sigterm):
         self.config, self.folder, self.checkpoints = parts.config, parts.folder, parts.checkpoints
         self.parts, self.learner = parts, parts.learner
         self.display, self.boards, self.sigterm = display, boards, sigterm
@@ -128,7 +109,7 @@ class _Loop:
             self.display.say(
                 f"Stopped by SIGTERM at step {saved.step} of {saved.stage}. The same command resumes."
             )
-            raise _Stopped
+            raise Stopped
 
     def step(self, stage: Stage, mark: Mark) -> None:
         meter = Meter()
