@@ -7,6 +7,7 @@ import math
 import operator
 import os
 import pathlib
+import re
 import runpy
 import types
 import typing
@@ -17,6 +18,7 @@ import numpy as np
 from etils import epath
 from ml_collections import config_dict
 
+from agent_rl import files
 from agent_rl.config import SCRATCH, Config
 from agent_rl.errors import UsageError, unknown
 
@@ -108,6 +110,7 @@ def read(name: str) -> Any:
         if path.suffix or "/" in name:
             raise UsageError(f"There is no config file {name}.")
         raise unknown("preset", name, preset_files())
+    files.check_size(path, files.MAX_SETTINGS_BYTES)
     try:
         if path.suffix == ".json":
             values = json.loads(path.read_bytes())
@@ -133,7 +136,7 @@ def _literal(text: str) -> Any:
     for read in (json.loads, ast.literal_eval):
         try:
             return read(text)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, RecursionError):
             continue
     return text
 
@@ -180,7 +183,7 @@ def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, Any]) -> Any
         value = value.item()
     if kind is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if kind in (int, float) and type(value) in (int, float) and math.isfinite(value) and kind(value) == value:
+    if kind in (int, float) and type(value) in (int, float) and abs(value) < 1e308 and kind(value) == value:
         value = kind(value)
     if type(value) is not kind or (kind is float and not math.isfinite(value)):
         raise UsageError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r}.")
@@ -213,7 +216,7 @@ def _check_together(config: Config) -> None:
             config.policy_weight > 0 and rollout.group_size < 2 and ":" not in config.grpo.advantage
         ),
         "rollout.refills needs a rollout.group_size of at least 2: a group of one is always flat.": (
-            config.method != "sft" and rollout.refills > 0 and rollout.group_size < 2
+            not config.is_supervised and rollout.refills > 0 and rollout.group_size < 2
         ),
         "optimizer.minibatches must not exceed the episodes of a step (rollout.tasks × group_size).": (
             config.optimizer.minibatches > rollout.tasks * rollout.group_size
@@ -231,6 +234,15 @@ def _check_together(config: Config) -> None:
             and skills.writer == "endpoint"
             and not (config.endpoint.url and config.endpoint.model)
         ),
+        "A decision method has a harness of its own. Use env.name, and load_chooser in your agent.": (
+            config.decides and config.env.harness is not None
+        ),
+        "The gate is fitted on validation tasks. Raise eval.validation_tasks, or set decision.threshold.": (
+            config.decides and not config.eval.validation_tasks and config.decision.threshold is None
+        ),
+        "A decision method reads decisions from decision.data, and no episodes from sft.data.": (
+            config.decides and config.sft.data is not None
+        ),
         "model.scratch.width must be a multiple of 2 × heads, and heads a multiple of kv_heads.": (
             config.model.name == SCRATCH
             and bool(scratch.width % (2 * scratch.heads) or scratch.heads % scratch.kv_heads)
@@ -242,6 +254,10 @@ def _check_together(config: Config) -> None:
     for message, applies in refusals.items():
         if applies:
             raise UsageError(message)
+    try:
+        re.compile(config.decision.spans or "")
+    except re.error as error:
+        raise UsageError(f"decision.spans is no regular expression: {error}.") from None
 
 
 def _to_config_dict(section: Any) -> config_dict.ConfigDict:

@@ -11,9 +11,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from agent_rl import presets
+from agent_rl.analysis.report.page import MAX_ARMS
 from agent_rl.config import Config
 from agent_rl.errors import UsageError, unknown
 
+MAX_SEEDS = 100
 _KEYS = ("base", "arms", "seeds", "baseline")
 _ARM_NAME = re.compile(r"\w[\w.+=-]{0,99}")
 
@@ -60,6 +62,8 @@ def _arms(arms: Any) -> dict[str, list[str]]:
     """Each arm's changes, spelled as flags are."""
     if not (isinstance(arms, Mapping) and arms and all(isinstance(own, Mapping) for own in arms.values())):
         raise UsageError('A study\'s arms map names to changes, as in {"grpo": {"method": "grpo"}}.')
+    if len(arms) > MAX_ARMS:
+        raise UsageError(f"The study has {len(arms):,} arms, and its report holds {MAX_ARMS}. Split it.")
     for name in arms:
         if not isinstance(name, str) or not _ARM_NAME.fullmatch(name):
             raise UsageError(f"The arm {name!r} names a folder. Use letters, digits and _ . + = - only.")
@@ -74,7 +78,10 @@ def _spelled(value: Any) -> str:
 
 
 def _seeds(seeds: Any) -> list[int]:
-    whole = isinstance(seeds, list | tuple | range) and all(type(seed) is int for seed in seeds)
+    listed = isinstance(seeds, list | tuple | range)
+    if listed and seeds[MAX_SEEDS:]:
+        raise UsageError(f"A study may have {MAX_SEEDS} seeds. Name fewer.")
+    whole = listed and all(type(seed) is int for seed in seeds)
     if not whole or not seeds or len(set(seeds)) < len(seeds):
         raise UsageError(f"A study's seeds are different whole numbers, such as [0, 1, 2], not {seeds!r}.")
     return list(seeds)

@@ -6,6 +6,7 @@ from typing import Any
 
 from etils import epath
 
+from agent_rl import files
 from agent_rl.analysis.formats import has_messages, is_message, to_episode
 from agent_rl.analysis.records import OnBadLine, read_records
 from agent_rl.episode import Episode
@@ -62,15 +63,13 @@ def _no_episodes(subject: str, faults: list[str]) -> UsageError:
 
 
 def _files(folder: epath.Path) -> Iterator[epath.Path]:
-    if (folder / "config.json").exists() and (folder / "episodes").is_dir():  # A run, perhaps in a study.
-        folder = folder / "episodes"
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            yield from _files(path)
-        elif path.name.lower().removesuffix(".gz").endswith(_SUFFIXES):
-            yield path
+    paths = files.walk(folder, _episodes_of_a_run)
+    return (path for path in paths if path.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
+
+
+def _episodes_of_a_run(folder: epath.Path) -> epath.Path:
+    is_run = (folder / "config.json").exists() and (folder / "episodes").is_dir()
+    return folder / "episodes" if is_run else folder
 
 
 def _conversations(file: epath.Path, on_bad_line: OnBadLine) -> Iterator[tuple[str, Any]]:

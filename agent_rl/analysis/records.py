@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from etils import epath
 
-from agent_rl.errors import UsageError
+from agent_rl import files
 
 MAX_RECORD_CHARACTERS = 64 * 2**20
 _CHUNK = 2**20
@@ -41,7 +41,7 @@ def read_records(path: epath.Path, on_bad_line: OnBadLine) -> Iterator[tuple[int
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         on_bad_line(f"{path}:{line + 1}: the file is damaged or cut off, and the rest is skipped ({error})")
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise files.unreadable(path, error) from error
 
 
 def _decode(file: Any) -> IO[str]:

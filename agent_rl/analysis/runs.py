@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
+from agent_rl import files
 from agent_rl.analysis.formats import to_episode
 from agent_rl.analysis.records import read_records
 from agent_rl.episode import Episode
@@ -24,7 +24,7 @@ Row = dict[str, Any]
 
 def number(value: Any) -> float | None:
     """The value if it is a finite number. Logged values may be absent, null or NaN."""
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
+    return value if isinstance(value, int | float) and abs(value) < 1e308 else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,8 +115,14 @@ class Run:
         return rows
 
 
+def is_run(folder: epath.Path) -> bool:
+    """A model's folder has a `config.json` too, but no version in it."""
+    config = folder / "config.json"
+    return config.exists() and b'"format_version"' in files.read_bytes(config, files.MAX_SETTINGS_BYTES)
+
+
 def stage_order(stage: str) -> int:
-    return {"base": 0, "warm_start": 1}.get(stage, 2)
+    return {"executor": 0, "base": 0, "warm_start": 1}.get(stage, 2)
 
 
 def load_arms(folders: Sequence[epath.PathLike]) -> dict[str, list[Run]]:
@@ -146,8 +152,7 @@ def load_arms(folders: Sequence[epath.PathLike]) -> dict[str, list[Run]]:
 
 
 def _run_folders(folder: epath.Path, depth: int) -> Iterator[epath.Path]:
-    config = folder / "config.json"
-    if config.exists() and b'"format_version"' in config.read_bytes():  # Models have a config.json too.
+    if is_run(folder):
         yield folder
     elif depth:
         for child in sorted(folder.iterdir()):

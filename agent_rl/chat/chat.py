@@ -15,7 +15,9 @@ from agent_rl.chat.template import Template
 from agent_rl.chat.transcript import Transcript
 from agent_rl.episode import Tool
 from agent_rl.errors import UsageError
+from agent_rl.files import MAX_SETTINGS_BYTES, MIB, read_bytes
 
+MAX_TOKENIZER_BYTES = 256 * MIB
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _FILES = (
     "tokenizer.json",
@@ -66,6 +68,11 @@ class Chat:
             return cls({name: _read(path) for name, path in paths.items() if path.exists()}, thinking)
         except UsageError as error:
             raise UsageError(f"{folder}: {error}") from error
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise UsageError(
+                f"{folder}: the tokenizer's settings have a malformed value ({type(error).__name__}: "
+                f"{error}). Restore the original files."
+            ) from error
 
     def save(self, folder: epath.PathLike) -> None:
         """Writes the tokenizer and template as they were read, and a generation config with `stop_ids`."""
@@ -123,7 +130,7 @@ class Chat:
 
 
 def _read(path: epath.Path) -> str:
-    data = path.read_bytes()
+    data = read_bytes(path, MAX_TOKENIZER_BYTES if path.name == "tokenizer.json" else MAX_SETTINGS_BYTES)
     try:
         text = data.decode(json.detect_encoding(data))  # Windows editors add marks, or write UTF-16.
     except UnicodeDecodeError:
@@ -134,7 +141,7 @@ def _read(path: epath.Path) -> str:
 def _json(files: Mapping[str, str], name: str) -> dict[str, Any]:
     try:
         value = json.loads(files.get(name, "{}"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is not valid JSON ({error}). Mend it, or download it again.") from None
     if not isinstance(value, dict):
         raise UsageError(f"{name} must hold a JSON object. Mend it, or download it again.")

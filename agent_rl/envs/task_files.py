@@ -3,25 +3,30 @@
 import codecs
 import csv
 import io
+import itertools
 import json
 import logging
 import re
 import statistics
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from etils import epath
 
+from agent_rl import files
 from agent_rl.errors import UsageError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-MAX_BYTES = 1 << 30
+MAX_BYTES = 1024 * files.MIB
+MAX_TASKS = 1_000_000
 
 Row = tuple[str, Any]
 """Where a row is, for messages, and the row."""
 
 _Line = tuple[int, list[str]]
 """A table's line number and cells."""
+
+_T = TypeVar("_T")
 
 _SAMPLE_LINES = 200
 _CONTENT = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark in the middle.
@@ -35,18 +40,20 @@ _MARKS = (
 _log = logging.getLogger(__name__)
 
 
-def read_bytes(path: epath.Path, limit: int) -> bytes:
-    """The file's content, unless it is past `limit` bytes."""
-    try:
-        if path.stat().length > limit:
-            raise UsageError(f"{path} is over the limit of {limit >> 20:,} MiB. Use a part of it.")
-        return path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+def check_count(count: int, origin: object) -> None:
+    if count > MAX_TASKS:
+        raise UsageError(f"{origin} has more than {MAX_TASKS:,} tasks. Use a part of it.")
+
+
+def _listed(rows: Iterator[_T], path: epath.Path) -> list[_T]:
+    """Stops soon after the limit, which leaves room for a title and a header."""
+    found = list(itertools.islice(rows, MAX_TASKS + _SAMPLE_LINES + 1))
+    check_count(len(found) - _SAMPLE_LINES, path)
+    return found
 
 
 def _text(path: epath.Path) -> str:
-    raw = read_bytes(path, MAX_BYTES)
+    raw = files.read_bytes(path, MAX_BYTES, "Use a part of it.")
     try:
         text = raw.decode(next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8"))
     except UnicodeDecodeError as error:
@@ -80,7 +87,7 @@ def _json_values(text: str, path: epath.Path) -> Iterator[Row]:
 
 
 def _json_rows(text: str, path: epath.Path) -> list[Row]:
-    rows = list(_json_values(text, path))
+    rows = _listed(_json_values(text, path), path)
     whole = rows[0][1] if len(rows) == 1 else None
     if isinstance(whole, dict) and path.suffix.lower() == ".json":
         lists = [key for key in whole if isinstance(whole[key], list)]
@@ -89,6 +96,7 @@ def _json_rows(text: str, path: epath.Path) -> list[Row]:
             raise UsageError(f'{path} must hold a list of tasks, or an object with one under "tasks".')
         whole = whole[named[0]]
     if isinstance(whole, list):
+        check_count(len(whole), path)
         return [(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
     return rows
 
@@ -161,7 +169,7 @@ def _table_rows(text: str, path: epath.Path) -> list[Row]:
         delimiters, text = hint[1], text[hint.end() :]
     fits = {delimiter: _fit(text, delimiter, path) for delimiter in delimiters}
     delimiter = max(fits, key=fits.__getitem__)
-    if not (lines := list(_lines(text, delimiter, path))):
+    if not (lines := _listed(_lines(text, delimiter, path), path)):
         return []
     first = _header_index(lines, fits[delimiter][1])
     if first:

@@ -22,7 +22,6 @@ from agent_rl.envs.task_files import Row
 from agent_rl.episode import FORMAT_VERSION, Message, Task, plain_message
 from agent_rl.errors import UsageError
 
-MAX_TASKS = 1_000_000
 _FIELDS = ("id", "family", "privileged")
 
 
@@ -85,15 +84,10 @@ def _task(place: str, row: Any) -> Task:
     return Task(fields.get("id", "").strip(), data, family, privileged, prefix)
 
 
-def _check_count(count: int, origin: str) -> None:
-    if count > MAX_TASKS:
-        raise UsageError(f"{origin} has more than {MAX_TASKS:,} tasks. Use a part of it.")
-
-
 def _collect(rows: Iterable[Row], origin: str) -> list[Task]:
     tasks: dict[tuple[str, str], Task] = {}
     for count, (place, row) in enumerate(rows):
-        _check_count(count + 1, origin)
+        task_files.check_count(count + 1, origin)
         task = _task(place, row)
         prefix = _digest(task.prefix) if task.prefix else ""  # One task may come with several.
         if not task.id:
@@ -154,7 +148,7 @@ def tfds_rows(spec: str, split: str) -> Iterable[Any]:
             f"tensorflow-datasets has no dataset {name!r} in its catalogue or in its data folder. Check the "
             "name, or set TFDS_DATA_DIR to where it was prepared with file_format='array_record'."
         ) from None
-    _check_count(len(source), f"tfds:{spec}")
+    task_files.check_count(len(source), f"tfds:{spec}")
     return (source[index] for index in range(len(source)))
 
 
@@ -180,7 +174,7 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> l
         )
     if path.suffix.lower() in task_files.SUFFIXES and not path.is_dir():
         rows = task_files.read_rows(path)
-        _check_count(len(rows), source)
+        task_files.check_count(len(rows), source)
         return _collect(rows, source)
     missing = f"Cannot read tasks from {source}. Use a file that ends in {', '.join(task_files.SUFFIXES)}."
     return _from_env(make_env, "read_tasks", str(path), missing)
@@ -248,6 +242,6 @@ def mixed(tasks: Sequence[Task], others: Sequence[Task], share: float) -> list[T
     """Both lists, repeated and interleaved so that `others` make up `share` of any stretch."""
     if not others or share in (0, 1):
         return list(others if others and share else tasks)
-    length = min(math.ceil(max(len(tasks) / (1 - share), len(others) / share)), 2 * MAX_TASKS)
+    length = min(math.ceil(max(len(tasks) / (1 - share), len(others) / share)), 2 * task_files.MAX_TASKS)
     usual, other = itertools.cycle(tasks), itertools.cycle(others)
     return [next(other if int((n + 1) * share) > int(n * share) else usual) for n in range(length)]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from agent_rl import files
 from agent_rl.errors import UsageError
 
 SINGLE_FILE = "model.safetensors"
@@ -61,9 +62,10 @@ class Tensor:
 
 def read_json(path: epath.Path) -> dict[str, Any]:
     """A checkpoint's JSON file, in whichever Unicode encoding an editor left it."""
+    data = files.read_bytes(path, files.MAX_SETTINGS_BYTES)
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path} as JSON ({error}). Mend it or download it again.") from None
     if not isinstance(value, dict):
         raise UsageError(f"{path} does not hold a JSON object. Mend it or download it again.")
@@ -74,10 +76,10 @@ def weight_files(folder: epath.Path) -> list[str]:
     """The names of the files that should hold the weights."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
-    files = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(f, str) and "/" not in f for f in files.values()):
+    names = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(f, str) and "/" not in f for f in names.values()):
         raise _damaged(folder / INDEX_FILE, "its weight_map does not name files of the same folder")
-    return sorted(set(files.values()))
+    return sorted(set(names.values()))
 
 
 def find_tensors(folder: epath.Path) -> dict[str, Tensor]:
@@ -120,7 +122,7 @@ def _read_header(path: epath.Path) -> dict[str, Tensor]:
             if name != "__metadata__":
                 start, stop = (8 + length + int(offset) for offset in entry["data_offsets"])
                 tensors[name] = Tensor(name, path, start, stop, str(entry["dtype"]), tuple(entry["shape"]))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
         raise _damaged(path, "it has no valid safetensors header") from None
     needed = max((tensor.stop for tensor in tensors.values()), default=size)
     if needed != size:

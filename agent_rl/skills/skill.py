@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from agent_rl import files
 from agent_rl.envs.faults import storable
 from agent_rl.episode import Task
 from agent_rl.errors import UsageError
@@ -14,7 +15,7 @@ from agent_rl.errors import UsageError
 FORMAT_VERSION = 1
 FIELDS = ("success_analysis", "mistake_analysis", "golden_workflow")
 MAX_FIELD_CHARS = 20_000
-MAX_FILE_BYTES = 256 * 2**20
+MAX_FILE_BYTES = 256 * files.MIB
 _LABELS = ("Worked", "Mistakes", "Workflow")
 
 
@@ -69,10 +70,9 @@ def read_skills(name: str) -> list[Skill]:
     path = epath.Path(name).expanduser()
     if not path.exists() or path.is_dir():
         raise UsageError(f"There is no skills file {name}. Name a file such as a run's skills.json.")
-    if path.stat().length > MAX_FILE_BYTES:
-        raise UsageError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MB. Keep fewer skills in it.")
+    data = files.read_bytes(path, MAX_FILE_BYTES, "Keep fewer skills in it.")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(document, dict):

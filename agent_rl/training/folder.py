@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import json
 import platform
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +10,8 @@ from typing import Any
 from etils import epath
 
 from agent_rl import hosts, presets
+from agent_rl.analysis.records import read_records
+from agent_rl.analysis.runs import is_run
 from agent_rl.config import Config
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
@@ -41,14 +42,12 @@ def _agree(value: Any, what: str, cure: str) -> None:
         raise UsageError(f"Host {others[0]} and host 0 see different {what}. {cure}")
 
 
-def is_run(path: epath.Path) -> bool:
-    """A model's folder has a `config.json` too, but no version in it."""
-    return (path / "config.json").exists() and b'"format_version"' in (path / "config.json").read_bytes()
-
-
 def read_header(workdir: epath.Path) -> dict[str, Any]:
     try:
-        return storage.read_document(workdir / "config.json")
+        header = storage.read_document(workdir / "config.json")
+        if not isinstance(header.get("config"), dict):
+            raise ValueError("it holds no config")
+        return header
     except UsageError:
         raise
     except (ValueError, OSError) as error:
@@ -65,7 +64,8 @@ class RunFolder:
     def __init__(self, workdir: epath.PathLike, config: Config):
         self.path, self._config = storage.absolute(workdir), config
         self._lock = locks.Lease(self.path) if storage.is_remote(self.path) else locks.DiskLock(self.path)
-        self.metrics: list[Row] = []
+        self.earlier_metrics: list[Row] = []
+        """The rows from before this process began. Its own are not kept in memory."""
         self.evals: list[Row] = []
         _agree(dataclasses.asdict(config), "configs", "Give every host the same command and files.")
         try:
@@ -80,7 +80,7 @@ class RunFolder:
         _agree(tasks, "tasks", "Give every host the same task files, and generate tasks from a fixed seed.")
         hosts.on_first(lambda: self._begin(tasks))
         self._check_shared()
-        self.metrics, self.evals = (
+        self.earlier_metrics, self.evals = (
             self._rows_until(name, resumed) for name in ("metrics.jsonl", "evals.jsonl")
         )
         hosts.wait()
@@ -100,7 +100,6 @@ class RunFolder:
         hosts.on_first(locked)
 
     def log_step(self, row: Row) -> None:
-        self.metrics.append(row)
         self.write(lambda: storage.append(self.path / "metrics.jsonl", storage.json_line(row)))
 
     def log_evals(self, rows: Sequence[Row]) -> None:
@@ -160,7 +159,7 @@ class RunFolder:
     def _begin(self, tasks: str) -> None:
         self._lock.hold()
         self._claim()  # Another run may have begun and ended here while this one was setting up.
-        if is_run(self.path) and read_header(self.path)["tasks"] != tasks:
+        if is_run(self.path) and read_header(self.path).get("tasks") != tasks:
             raise UsageError(
                 f"The tasks have changed since the run in {self.path} began. Restore them, or choose a new "
                 f"workdir and go on from its weights with --config.model.name={self.path}."
@@ -173,17 +172,17 @@ class RunFolder:
 
     def _rows_until(self, name: str, mark: Mark) -> list[Row]:
         rows, path = [], self.path / name
-        for line in path.read_bytes().splitlines() if path.exists() else ():
+        # A kill or a full disk may have cut the last line short.
+        for _, row in read_records(path, lambda fault: None) if path.exists() else ():
             try:
-                row = json.loads(line)
                 if Mark(row["stage"], row.get("trained_steps", row["step"])).order <= mark.order:
                     rows.append(row)
-            except (ValueError, KeyError, TypeError):  # A kill or a full disk cut it short.
+            except (KeyError, TypeError):
                 continue
         return rows
 
     def _rewind(self, mark: Mark) -> None:
-        for name, rows in (("metrics.jsonl", self.metrics), ("evals.jsonl", self.evals)):
+        for name, rows in (("metrics.jsonl", self.earlier_metrics), ("evals.jsonl", self.evals)):
             self._replace_log(name, rows)
         for order, _, path in self._episode_files():
             if order > mark.order:

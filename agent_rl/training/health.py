@@ -1,24 +1,51 @@
 """Says in plain words when a run is collapsing or learning nothing."""
 
-from collections.abc import Iterator, Sequence
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
-
-import numpy as np
 
 WINDOW = 5
 """Steps that a trend is judged over."""
 _LARGE_GAP = 0.1
+_WATCHED = ("reward", "success", "flat_groups", "entropy", "loop_rate")
 
 
-def _means(rows: Sequence[dict[str, Any]], key: str) -> np.ndarray:
-    """The key's mean over each window of steps, if there are enough."""
-    values = [row[key] for row in rows if row.get(key) is not None]
-    return np.convolve(values, np.ones(WINDOW) / WINDOW, "valid") if len(values) >= WINDOW else np.zeros(0)
+@dataclasses.dataclass(frozen=True)
+class _Trend:
+    """A key's mean over a window of steps: at first, at its extremes, and now."""
+
+    first: float
+    lowest: float
+    highest: float
+    now: float
 
 
-def warnings(rows: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """Each kind of trouble that a stage's rows show now, with its message."""
-    last = rows[-1]
+class Monitor:
+    """Follows a stage, of which `earlier` are the rows so far. Its memory does not grow with the steps."""
+
+    def __init__(self, earlier: Iterable[dict[str, Any]] = ()):
+        self._windows = {key: collections.deque[float](maxlen=WINDOW) for key in _WATCHED}
+        self._trends: dict[str, _Trend] = {}
+        for row in earlier:
+            self._add(row)
+
+    def warnings(self, row: dict[str, Any]) -> list[tuple[str, str]]:
+        """Takes the next step's row, and returns each kind of trouble that shows now, with its message."""
+        self._add(row)
+        return [*_in_step(row), *_in_trends(self._trends, taught=row.get("teacher_weight", 0) >= 1)]
+
+    def _add(self, row: dict[str, Any]) -> None:
+        for key, window in self._windows.items():
+            if row.get(key) is not None:
+                window.append(row[key])
+            if len(window) == WINDOW:
+                mean = sum(window) / WINDOW
+                old = self._trends.get(key, _Trend(mean, mean, mean, mean))
+                self._trends[key] = _Trend(old.first, min(old.lowest, mean), max(old.highest, mean), mean)
+
+
+def _in_step(last: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if last["non_finite_updates"]:
         yield (
             "non-finite",
@@ -37,27 +64,26 @@ def warnings(rows: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
     if (last.get("teacher_lift_interval") or (0, 0))[1] < 0 and last["teacher_weight"]:
         yield "lift", "The teacher favours the worse episodes. Lower teacher.weight or set skills.lift_gate."
 
-    reward, success, flat, entropy, loops = (
-        _means(rows, key) for key in ("reward", "success", "flat_groups", "entropy", "loop_rate")
-    )
-    if not len(reward):
+
+def _in_trends(trends: dict[str, _Trend], taught: bool) -> Iterator[tuple[str, str]]:
+    reward, success, flat, entropy, loops = map(trends.get, _WATCHED)
+    if not reward or not success:
         return
-    taught = last.get("teacher_weight", 0) >= 1
-    if flat[-1] > 0.95 and not taught:
+    if flat and flat.now > 0.95 and not taught:
         cure = (
             "Use harder tasks."
-            if success[-1] > 0.9
+            if success.now > 0.9
             else "Try a warm start, partial credit or a higher temperature."
         )
         yield (
             "flat",
             f"The run is learning nothing: siblings have earned equal rewards for {WINDOW} steps. {cure}",
         )
-    if reward.max() - reward[-1] > max(0.2, abs(reward.max()) / 2):
-        fall = f"reward fell from {reward.max():.2f} to {reward[-1]:.2f}"
+    if reward.highest - reward.now > max(0.2, abs(reward.highest) / 2):
+        fall = f"reward fell from {reward.highest:.2f} to {reward.now:.2f}"
         yield "reward", f"The run is collapsing: {fall}. Lower the learning rate or teacher.weight."
-    if len(entropy) and entropy[-1] < entropy[0] / 10 and success[-1] < 0.5:
+    if entropy and entropy.now < entropy.first / 10 and success.now < 0.5:
         yield "entropy", "The agent has stopped exploring while it still fails. Lower the learning rate."
-    if loops[-1] > loops.min() + 0.3:
-        rise = f"from {loops.min():.0%} to {loops[-1]:.0%}"
+    if loops and loops.now > loops.lowest + 0.3:
+        rise = f"from {loops.lowest:.0%} to {loops.now:.0%}"
         yield "loops", f"Looping episodes rose {rise}. Make loops cost reward, as rollout.capped=zero does."

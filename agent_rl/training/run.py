@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import pathlib
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,13 +14,13 @@ from etils import epath
 from agent_rl import hosts, presets, runtime
 from agent_rl.analysis.report import write_report
 from agent_rl.analysis.runs import Batch, Run
-from agent_rl.model import Model
 from agent_rl.serving.harness import is_harness
 from agent_rl.skills.skill import to_document
-from agent_rl.training import actor, health, storage
+from agent_rl.training import health, storage
 from agent_rl.training.boards import Boards
 from agent_rl.training.checkpoints import Mark
 from agent_rl.training.display import Display
+from agent_rl.training.evaluation import Result
 from agent_rl.training.folder import Row
 from agent_rl.training.learner import learning_rate
 from agent_rl.training.setup import START, Parts, Stage, set_up
@@ -50,7 +51,7 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None =
             sigterm.listen()
         parts = set_up(config, workdir, env, display, stack)
         sigterm.listen()
-        boards = Boards(parts.folder.path, config, parts.folder.metrics + parts.folder.evals)
+        boards = Boards(parts.folder.path, config, parts.folder.earlier_metrics + parts.folder.evals)
         stack.callback(boards.close)
         with contextlib.suppress(Stopped):
             return _Loop(parts, display, boards, sigterm).run()
@@ -60,13 +61,14 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None =
 class _Loop:
     def __init__(self, parts: Parts, display: Display, boards: Boards, sigterm: Sigterm):
         self.config, self.folder, self.checkpoints = parts.config, parts.folder, parts.checkpoints
-        self.parts, self.learner = parts, parts.learner
+        self.parts, self.learner, self.evaluator = parts, parts.learner, parts.evaluator
         self.display, self.boards, self.sigterm = display, boards, sigterm
 
     def run(self) -> list[Row]:
         resumed = self.parts.resumed
         self.stop_if_asked(resumed)
         if resumed == START:
+            self.test_baselines()
             self.test(START, START)
         else:
             self.display.say(f"Resuming from step {resumed.step} of {resumed.stage}.")
@@ -85,12 +87,13 @@ class _Loop:
         self.stop_if_asked(Mark(stage.name, done))
         self.learner.begin_stage(stage.source.snapshots)
         best = self.restore(stage, Mark(stage.name, done)) if done else None
+        monitor = health.Monitor(row for row in self.folder.earlier_metrics if row["stage"] == stage.name)
         with self.display.stage(stage.name, done, stage.steps):
             for step in range(done + 1, stage.steps + 1):
                 mark, last = Mark(stage.name, step), step == stage.steps
                 is_method = stage.name == config.method
                 with self.profiling(config.profile and is_method and step == min(2, stage.steps)):
-                    self.step(stage, mark)
+                    self.step(stage, mark, monitor)
                 improved = False
                 if self.parts.world.tasks["validation"] and (
                     last or (is_method and step % config.eval.every == 0)
@@ -100,7 +103,8 @@ class _Loop:
                         best = {"step": step, "score": score}
                 stopping = self.sigterm.on_any_host()
                 if last or improved or stopping or step % config.records.checkpoint_every == 0:
-                    self.save(mark, {"best": best, "source": stage.source.state()})
+                    fitted = self.evaluator.fitted(self.learner.model(), mark)
+                    self.save(mark, {"best": best, "source": stage.source.state(), **fitted})
                 if stopping:
                     self.stop_if_asked(mark)
 
@@ -111,7 +115,7 @@ class _Loop:
             )
             raise Stopped
 
-    def step(self, stage: Stage, mark: Mark) -> None:
+    def step(self, stage: Stage, mark: Mark, monitor: health.Monitor) -> None:
         meter = Meter()
         lesson = stage.source.lesson(mark.step, meter)
         rate = learning_rate(self.config.optimizer, stage.learning_rate, mark.step, stage.steps)
@@ -131,25 +135,36 @@ class _Loop:
             self.folder.log_episodes(mark, "train", [(lesson.temperature, e) for e in lesson.batch.episodes])
         self.boards.log(row)
         self.display.step(row)
-        for warning in health.warnings([row for row in self.folder.metrics if row["stage"] == mark.stage]):
+        for warning in monitor.warnings(row):
             self.display.warn(*warning)
 
     def validate(self, mark: Mark) -> list[float]:
-        """What checkpoints are ranked by: success, and then reward."""
-        (row,) = self.evaluate(
-            self.learner.model(), mark, "validation", [self.config.eval.validation_temperature]
-        )
+        """What checkpoints are ranked by."""
+        temperatures = [self.config.eval.validation_temperature]
+        result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
+        (row,) = self.record(result, mark, "validation")
         if row["success"] is None:
             self.display.say(f"Validation at step {mark.step}: no episode could be scored")
-            return [-1.0, 0.0]
+            return [-sys.float_info.max]
         self.display.say(
             f"Validation at step {mark.step}: success {row['success']:.0%}, reward {row['reward']:.3f}"
         )
-        return [row["success"], row["reward"]]
+        return [row[key] for key in self.evaluator.ranks]
+
+    def needs_test(self, end: Mark) -> bool:
+        return bool(
+            self.parts.world.tasks["test"] and self.config.eval.temperatures and not self.test_rows(end)
+        )
+
+    def test_baselines(self) -> None:
+        for stage, play in self.evaluator.baselines().items():
+            if self.needs_test(mark := Mark(stage, 0)):
+                self.display.say(f"Testing the {stage} alone.")
+                self.record(play("test", self.config.eval.temperatures), mark, "test", trained_steps=0)
 
     def test(self, chosen: Mark, end: Mark) -> None:
         """Tests the checkpoint `chosen` for the stage that has reached `end`, unless that is on record."""
-        if not self.parts.world.tasks["test"] or not self.config.eval.temperatures or self.test_rows(end):
+        if not self.needs_test(end):
             return
         self.display.say(
             f"Testing {'the base model' if end == START else f'step {chosen.step} of {end.stage}'}."
@@ -157,8 +172,10 @@ class _Loop:
         trainable = None
         if chosen != end:
             trainable = self.checkpoints.restore(chosen, _abstract(self.learner.state))["trainable"]
-        model = self.learner.model(trainable)
-        self.evaluate(model, chosen, "test", self.config.eval.temperatures, trained_steps=end.step)
+        result = self.evaluator.evaluate(
+            self.learner.model(trainable), chosen, "test", self.config.eval.temperatures
+        )
+        self.record(result, chosen, "test", trained_steps=end.step)
 
     def test_rows(self, end: Mark) -> list[Row]:
         return [
@@ -167,22 +184,9 @@ class _Loop:
             if (row["stage"], row.get("trained_steps")) == (end.stage, end.step)
         ]
 
-    def evaluate(
-        self, model: Model, mark: Mark, split: str, temperatures: Sequence[float], **more: int
-    ) -> list[Row]:
-        world = self.parts.world
-        jobs = actor.evaluation_jobs(world.tasks[split], temperatures, self.config)
-        episodes = actor.play(world.arena, jobs, model, self.parts.chat, self.config)
-        played = [(job.temperature, episode) for job, episode in zip(jobs, episodes, strict=True)]
-        place = {"stage": mark.stage, "step": mark.step, **more, "split": split}
-        rows = [
-            {
-                **place,
-                "temperature": temperature,
-                **world.summarize([e for t, e in played if t == temperature]),
-            }
-            for temperature in dict.fromkeys(temperatures)
-        ]
+    def record(self, result: Result, mark: Mark, split: str, **more: int) -> list[Row]:
+        rows, played = result
+        rows = [{"stage": mark.stage, "step": mark.step, **more, "split": split, **row} for row in rows]
         self.folder.log_episodes(mark, split, played)
         self.folder.log_evals(rows)
         for row in rows:
@@ -229,7 +233,8 @@ class _Loop:
 
     def finish(self) -> list[Row]:
         ends = [START, *(Mark(stage.name, stage.steps) for stage in self.parts.stages)]
-        rows = [row for end in ends for row in self.test_rows(end)]
+        baselines = [Mark(stage, 0) for stage in self.evaluator.baselines()]
+        rows = [row for end in (*baselines, *ends) for row in self.test_rows(end)]
         if not hosts.is_first():
             return rows
         report = self.folder.path / "report.html"

@@ -11,6 +11,7 @@ from typing import Any
 from etils import epath
 from etils.epath import backend
 
+from agent_rl import files
 from agent_rl.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -97,9 +98,14 @@ def write_document(path: epath.Path, document: dict[str, Any]) -> None:
     replace(path, json.dumps({"format_version": FORMAT_VERSION, **document}, indent=1) + "\n")
 
 
-def read_document(path: epath.Path) -> dict[str, Any]:
+def read_document(path: epath.Path, limit: int = files.MAX_SETTINGS_BYTES) -> dict[str, Any]:
     """Raises a plain `ValueError` if it is damaged, for the caller to name the cure."""
-    document = json.loads(path.read_bytes())
+    if not path.exists():
+        raise ValueError(f"there is no {path.name}")
+    try:
+        document = json.loads(files.read_bytes(path, limit))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     if not isinstance(document, dict) or type(document.get("format_version")) is not int:
         raise ValueError("it has no format_version")
     if document["format_version"] > FORMAT_VERSION:

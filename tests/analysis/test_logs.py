@@ -14,6 +14,7 @@ from agent_rl.analysis.logs import read_episodes
 from agent_rl.commands import main
 from agent_rl.errors import UsageError
 from tests.analysis.made_up import append, episode, write_run
+from tests.damage import damage
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOL = {"name": "weather", "description": "Today's.", "parameters": SCHEMA}
@@ -227,19 +228,6 @@ def test_limits(read, monkeypatch):
     monkeypatch.setattr(logs, "MAX_LOOSE_MESSAGES", 5)
     with pytest.raises(UsageError, match="more than 5 messages"):
         read(lines(openai()["messages"]))
-
-
-def damage(value, draw):
-    """A copy with one value, at any depth, replaced or removed."""
-    if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
-        return draw.choice([None, 1, 1e400, True, "", "x", "[", [], [None], [[]], {}, {"type": []}, [{}]])
-    copy = value.copy()
-    key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if draw.random() < 0.1:
-        del copy[key]
-    else:
-        copy[key] = damage(value[key], draw)
-    return copy
 
 
 def test_damaged_records_are_skipped_or_usable(tmp_path, capsys):

@@ -136,10 +136,13 @@ def test_any_text_gives_tasks_or_a_message_that_names_the_file(read, text, suffi
 
 
 def test_the_limits_hold(read, monkeypatch):
-    monkeypatch.setattr(tasks, "MAX_TASKS", 2)
+    monkeypatch.setattr(task_files, "MAX_TASKS", 2)
     assert len(read("t.csv", TABLE)) == 2
     with pytest.raises(UsageError, match="more than 2 tasks"):
         read("t.csv", TABLE + "c,x,1,sum\n")
+    for name, row in (("t.csv", "a,b\n"), ("t.jsonl", '{"a": 1}\n')):
+        with pytest.raises(UsageError, match="more than 2 tasks"):
+            read(name, row * 500 + '"never reached')
     with pytest.raises(UsageError, match="more than 2 tasks"):
         tasks.as_tasks("endless", lambda: ({"n": n} for n in itertools.count()))
 

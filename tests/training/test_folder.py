@@ -40,7 +40,7 @@ def test_a_second_run_in_the_folder_is_refused_until_the_first_ends(tmp_path):
         with pytest.raises(UsageError, match="Another process is training"):
             early.begin("tasks", START)
     with begun(tmp_path, Mark("grpo", 1)) as folder:
-        assert len(folder.metrics) == 1
+        assert len(folder.earlier_metrics) == 1
 
 
 def test_only_how_a_run_is_carried_out_may_change(tmp_path):

@@ -239,7 +239,8 @@ def test_each_kind_of_trouble_is_named(later, kinds):
         "loop_rate": 0.1,
         "non_finite_updates": 0,
     }
-    assert [kind for kind, _ in health.warnings([well] * 5 + [well | later] * 5)] == kinds
+    monitor = health.Monitor([well] * 5 + [well | later] * 4)
+    assert [kind for kind, _ in monitor.warnings(well | later)] == kinds
 
 
 @pytest.mark.slow

@@ -6,8 +6,10 @@ import pathlib
 import re
 from collections.abc import Sequence
 
+from etils import epath
 from lxml import etree
 
+from agent_rl import files
 from agent_rl.envs.documents import jats
 from agent_rl.errors import UsageError
 
@@ -50,6 +52,7 @@ def find_dtd(path: str) -> pathlib.Path:
             f"There is no JATS DTD at {path}. Name a .dtd file, or the unpacked folder from "
             "https://jats.nlm.nih.gov/archiving/."
         )
+    files.check_size(epath.Path(found[0]), files.MAX_SETTINGS_BYTES)
     try:
         declared = {element.name for element in etree.DTD(str(found[0])).iterelements()}
     except etree.DTDParseError as error:

@@ -3,7 +3,7 @@
 import itertools
 import pathlib
 
-from agent_rl.envs.documents import articles, checks, expert, pdf, scoring, tools
+from agent_rl.envs.documents import articles, checks, expert, jats, pdf, scoring, tools
 from agent_rl.envs.documents import pairs as pair_tasks
 from agent_rl.envs.documents import sandbox as scripts
 from agent_rl.envs.documents.workspace import Workspace
@@ -106,10 +106,10 @@ class Documents:
         if "article" in task.data:
             document, self._truth = articles.generate(task.data["article"], self._level)
         elif "pdf" in task.data:
-            document = pathlib.Path(task.data["pdf"]).read_bytes()
+            document = pdf.read_bytes(task.data["pdf"])
             if "xml" in task.data:
                 self._check_hidden(task)
-                self._truth = pathlib.Path(task.data["xml"]).read_bytes()
+                self._truth = jats.read_bytes(task.data["xml"])
         else:
             raise UsageError(
                 f"The task {task.id!r} names no PDF. Give a folder of pairs, or one PDF, as the tasks."

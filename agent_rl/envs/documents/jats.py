@@ -7,11 +7,13 @@ import unicodedata
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
+from etils import epath
 from lxml import etree
 
+from agent_rl import files
 from agent_rl.errors import UsageError
 
-MAX_BYTES = 10 * 2**20
+MAX_BYTES = 10 * files.MIB
 MAX_ELEMENTS = 200_000
 MAX_ITEMS = 5_000
 
@@ -24,10 +26,14 @@ _NOT_PARAGRAPH = (*_FLOATS, "caption", "table", "ref-list", "fn")
 _UNPRINTED = ("object-id", "alt-text", "tex-math", "annotation", "institution-id", "contrib-id")
 
 
+def read_bytes(path: epath.PathLike) -> bytes:
+    return files.read_bytes(epath.Path(path), MAX_BYTES)
+
+
 def parse(data: bytes) -> Element:
     """The `<article>`, without comments or entity references. No DTD or outside entity is loaded."""
     if len(data) > MAX_BYTES:
-        raise UsageError(f"the XML is larger than {MAX_BYTES >> 20} MB")
+        raise UsageError(f"the XML is larger than {MAX_BYTES // files.MIB} MiB")
     parser = etree.XMLParser(
         resolve_entities=False, load_dtd=False, no_network=True, remove_comments=True, remove_pis=True
     )

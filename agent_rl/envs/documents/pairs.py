@@ -4,10 +4,11 @@ import collections
 import functools
 import hashlib
 import logging
-import os
 import pathlib
-from collections.abc import Iterator
 
+from etils import epath
+
+from agent_rl import files
 from agent_rl.envs.documents import jats, pdf, scoring
 from agent_rl.episode import Task
 from agent_rl.errors import UsageError
@@ -21,7 +22,7 @@ def single(path: pathlib.Path) -> Task:
     try:
         pdf.validate(pdf.read_bytes(path))
     except UsageError as error:
-        raise UsageError(f"Cannot convert {path}: {error}.") from error
+        raise UsageError(f"Cannot convert {path}: {_sentence(error)}") from error
     return Task(path.stem, {"pdf": str(path.resolve())})
 
 
@@ -30,7 +31,7 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Name a folder of PDF and JATS XML pairs.")
     pdfs, xmls = [], collections.defaultdict(list)
-    for path in sorted(_files(folder)):
+    for path in sorted(map(pathlib.Path, files.walk(epath.Path(folder)))):
         if path.suffix.lower() == ".pdf":
             pdfs.append(path)
         elif path.suffix.lower() in _XML_SUFFIXES:
@@ -43,8 +44,8 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
                 raise UsageError(f"it is unpaired; put {path.stem}.xml beside it")
             facts = _inspect(path, partners[0], _stamp(path), _stamp(partners[0]))
         except UsageError as error:
-            skipped.append(f"{name}: {error}.")
-            _warn_once(f"Skipping {path}: {error}.")
+            skipped.append(f"{name}: {_sentence(error)}")
+            _warn_once(f"Skipping {path}: {_sentence(error)}")
             continue
         data = {"pdf": str(path.resolve()), "xml": str(partners[0].resolve()), **facts}
         tasks.append(
@@ -56,16 +57,8 @@ def in_folder(folder: pathlib.Path) -> list[Task]:
     return tasks
 
 
-def _files(folder: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Follows links to folders, each once. Hidden names, such as macOS's "._" twins, are left out."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (pathlib.Path(parent, name) for name in names if not name.startswith("."))
+def _sentence(error: UsageError) -> str:
+    return f"{error}".removesuffix(".") + "."
 
 
 @functools.cache  # A run lists the folder once for each split.
@@ -82,7 +75,7 @@ def _inspect(pdf_path: pathlib.Path, xml_path: pathlib.Path, *stamps: int) -> di
     """The pair's split and hash. They follow from its text, so renaming or copying files changes nothing."""
     pdf.validate(pdf.read_bytes(pdf_path))
     try:
-        _, fields = scoring.read_truth(pdf.read_bytes(xml_path))
+        _, fields = scoring.read_truth(jats.read_bytes(xml_path))
     except UsageError as error:
         raise UsageError(f"its ground truth {xml_path.name} is unusable: {error}") from error
     title = next(texts[0] for texts in fields.values() if texts)

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import pathlib
 import re
 import threading
 import unicodedata
@@ -12,11 +11,13 @@ from collections.abc import Iterator
 
 import pypdfium2
 import pypdfium2.raw as pdfium
+from etils import epath
 
+from agent_rl import files
 from agent_rl.envs.documents import layout
 from agent_rl.errors import UsageError
 
-MAX_BYTES = 100 * 2**20
+MAX_BYTES = 100 * files.MIB
 MAX_PAGES = 300
 MAX_SCANNED_SHARE = 0.7
 """Archives put a typeset cover before a scan, and manuscripts end in pages of figures."""
@@ -28,14 +29,8 @@ _BOLD = re.compile(r"bold|black|heavy|demi|medi(?!um)|cmbx|[-.]bd?i?(\+|$)", re.
 _ITALIC = re.compile(r"ital|oblique|cmti|it$|\.b?i(\+|$)", re.IGNORECASE)
 
 
-def read_bytes(path: pathlib.Path) -> bytes:
-    """The file's content, unless it is too large to be an article."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UsageError(f"it is larger than {MAX_BYTES >> 20} MB; compress its images")
-        return path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"it cannot be read ({error.strerror})") from error
+def read_bytes(path: epath.PathLike) -> bytes:
+    return files.read_bytes(epath.Path(path), MAX_BYTES, "Compress its images.")
 
 
 def validate(data: bytes) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from etils import epath
 
+from agent_rl import files
 from agent_rl.envs.sokoban.board import MAX_SIDE, Board
-from agent_rl.envs.task_files import read_bytes
 from agent_rl.errors import UsageError
 
 SUFFIXES = (".xsb", ".sok", ".txt")
-MAX_FILE_BYTES = 32 << 20
+MAX_FILE_BYTES = 32 * files.MIB
 _MAX_LINE = MAX_SIDE * (MAX_SIDE + 1)
 
 _SPELLINGS = str.maketrans("pPbB\u00a0", "@+$* ")  # The .sok format allows letters.
@@ -27,9 +27,10 @@ def read_levels(path: epath.Path) -> dict[str, list[Board]]:
     if not path.exists():
         raise UsageError(f"There is no level file or folder at {path}.")
     levels = {}
-    for name, file in _files(path) if path.is_dir() else [(path.name, path)]:
+    found = (file for file in files.walk(path) if file.suffix.lower() in SUFFIXES)
+    for file in found if path.is_dir() else [path]:
         if boards := parse_levels(_text(file), str(file)):
-            levels[name] = boards
+            levels[file.name if file == path else file.relative_to(path).as_posix()] = boards
     if not levels:
         raise UsageError(
             f"Found no Sokoban level in {path}. Levels are drawn with # @ + $ * . and spaces, in files that "
@@ -38,18 +39,8 @@ def read_levels(path: epath.Path) -> dict[str, list[Board]]:
     return levels
 
 
-def _files(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path]]:
-    for child in sorted(folder.iterdir()):
-        if child.name.startswith("."):
-            continue
-        if child.is_dir():
-            yield from _files(child, f"{prefix}{child.name}/")
-        elif child.suffix.lower() in SUFFIXES:
-            yield prefix + child.name, child
-
-
 def _text(file: epath.Path) -> str:
-    data = read_bytes(file, MAX_FILE_BYTES)
+    data = files.read_bytes(file, MAX_FILE_BYTES, "Split it.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if wide else "utf-8")

@@ -146,7 +146,7 @@ def test_removing_items_never_raises_the_score():
         (b"<article>" + b"<a/>" * jats.MAX_ELEMENTS + b"</article>", "200,000 elements"),
         (article(paragraphs=["a"] * (jats.MAX_ITEMS + 1)), "5,000 <p>"),
         (b"<article>" + b"<body><p>a</p></body>" * 90_000 + b"</article>", "5,000 <p>"),
-        (b" " * (jats.MAX_BYTES + 1), "10 MB"),
+        (b" " * (jats.MAX_BYTES + 1), "10 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
