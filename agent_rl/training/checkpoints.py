@@ -1,5 +1,6 @@
 """Checkpoints: Orbax arrays, then a `state.json` whose presence marks them complete."""
 
+import asyncio
 import contextlib
 import dataclasses
 import json
@@ -14,13 +15,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from agent_rl import hosts
+from agent_rl import files, hosts
 from agent_rl.analysis.runs import stage_order
 from agent_rl.errors import UsageError
 from agent_rl.training import storage
 
 BASE = "base"
 """The folder of a LoRA run's frozen weights, which are stored once."""
+MAX_STATE_BYTES = 1024 * files.MIB
 _NAME = re.compile(r"(?P<stage>\w+)-(?P<step>\d+)")
 
 
@@ -50,9 +52,21 @@ def _crc32(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state).encode())
 
 
-def _checkpointer() -> Any:
+class _PatientReader(ocp.type_handlers.ArrayHandler):
+    """Orbax closes its event loop at the first failed read, and each read still running prints a trace."""
+
+    async def deserialize(self, *args: Any, **kwargs: Any) -> Any:
+        callers = asyncio.all_tasks()
+        try:
+            return await super().deserialize(*args, **kwargs)
+        finally:
+            while reads := asyncio.all_tasks() - callers:
+                await asyncio.gather(*reads, return_exceptions=True)
+
+
+def _checkpointer(**options: Any) -> Any:
     # Weights barely compress, and trying takes longer than writing them.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False, **options))
 
 
 class Checkpoints:
@@ -92,7 +106,7 @@ class Checkpoints:
 
     def state(self, name: Mark | str) -> dict[str, Any]:
         try:
-            document = storage.read_document(self.folder / str(name) / "state.json")
+            document = storage.read_document(self.folder / str(name) / "state.json", MAX_STATE_BYTES)
         except UsageError:
             raise
         except (ValueError, OSError) as error:
@@ -106,9 +120,10 @@ class Checkpoints:
         """The trees that `like` names, with its shardings. They may have been saved on any other mesh."""
         checksums = self.state(name)["checksums"]
         placement = ocp.checkpoint_utils.construct_restore_args(like)
+        readers = ocp.type_handlers.create_type_handler_registry((jax.Array, _PatientReader()))
         hosts.wait()
         try:
-            with _checkpointer() as checkpointer:
+            with _checkpointer(type_handler_registry=readers) as checkpointer:
                 request = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
                 arrays = checkpointer.restore(self.folder / str(name) / "arrays", args=request)
         except jax.errors.JaxRuntimeError:

@@ -1,5 +1,8 @@
+import contextlib
+import gc
 import os
 import random
+import time
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +90,28 @@ def test_damage_to_any_file_is_named_or_harmless(two, tmp_path):
         path.write_bytes(good)
     assert len(refused) >= 3
     np.testing.assert_array_equal(two.restore(step(1), arrays())["trainable"]["full"], VALUES)
+
+
+def test_a_failed_restore_leaves_no_reads_running(tmp_path, monkeypatch, caplog, recwarn):
+    """Each would print a traceback after the message."""
+    ignored = []
+    monkeypatch.setattr("sys.unraisablehook", lambda event: ignored.append(repr(event.exc_value)))
+    many = {"trainable": {f"w{n}": jax.device_put(VALUES + n) for n in range(24)}}
+    checkpoints = Checkpoints(epath.Path(tmp_path))
+    checkpoints.save(step(1), many, STATE)
+    for path in list(tmp_path.glob("checkpoints/*/arrays/**/d/*")):
+        good = path.read_bytes()
+        path.write_bytes(good[: len(good) // 2])
+        with contextlib.suppress(UsageError):
+            checkpoints.restore(step(1), many)
+        path.write_bytes(good)
+    with pytest.raises(UsageError, match="is damaged"):
+        next(tmp_path.glob("checkpoints/*/arrays/d/*")).unlink()
+        checkpoints.restore(step(1), many)
+    time.sleep(0.2)
+    gc.collect()
+    assert not ignored and not [record for record in caplog.records if record.name == "asyncio"]
+    assert not [warning for warning in recwarn if "never awaited" in str(warning.message)]
 
 
 @pytest.mark.parametrize(
