@@ -12,21 +12,26 @@ from agent_rl.chat import Chat
 from agent_rl.config import SCRATCH, Config
 from agent_rl.envs.protocol import Env
 from agent_rl.errors import UsageError
-from agent_rl.model import Model, check_mesh, make_mesh, read_architecture
+from agent_rl.model import Model, make_mesh
 from agent_rl.skills.library import Library
 from agent_rl.skills.skill import Skill, key_of, read_skills
 from agent_rl.skills.writers import make_writer
-from agent_rl.training import boards, credit, hints, models, storage
+from agent_rl.training import boards, credit, models, storage
 from agent_rl.training.checkpoints import BASE, Checkpoints, Mark
+from agent_rl.training.choosing.setup import Choosing
+from agent_rl.training.choosing.sources import RecordedDecisions
 from agent_rl.training.display import Display
+from agent_rl.training.evaluation import Evaluator
 from agent_rl.training.folder import RunFolder
 from agent_rl.training.learner import Learner, make_objective
+from agent_rl.training.models import check_fit
 from agent_rl.training.on_policy import OnPolicy, task_stream
-from agent_rl.training.scratch import describe_scratch
+from agent_rl.training.scratch import describe_scratch, describe_scratch_chooser
 from agent_rl.training.supervised import Supervised, read_recorded
 from agent_rl.training.world import World
 
 START = Mark("base", 0)
+Source = Supervised | OnPolicy | RecordedDecisions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Stage:
     name: str
     steps: int
     learning_rate: float
-    source: Supervised | OnPolicy
+    source: Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Parts:
     learner: Learner
     library: Library | None
     stages: list[Stage]
+    evaluator: Evaluator
 
 
 def set_up(
@@ -70,10 +76,11 @@ def set_up(
     credit.advantage_function(config.grpo.advantage)
     boards.check_installed(config)
     world = stack.enter_context(contextlib.closing(World(config, env)))
-    if config.warm_start.steps and not config.sft.data and not world.arena.has_expert():
+    choosing = Choosing(config, world, mesh, folder, display.say, stack) if config.decides else None
+    if config.warm_start.steps and not (choosing or config.sft.data or world.arena.has_expert()):
         display.warn("expert", "The warm start is left out: it needs sft.data or an environment's expert().")
         config = dataclasses.replace(config, warm_start=dataclasses.replace(config.warm_start, steps=0))
-    recorded = read_recorded(config, world)
+    recorded = [] if choosing else read_recorded(config, world)
     fixed = read_skills(config.skills.file) if config.method == "skill_sd" and config.skills.file else []
     _check_hints(config, world, fixed, display)
 
@@ -81,12 +88,15 @@ def set_up(
         described = folder.path / "model"
     elif config.model.name == SCRATCH:
         described = epath.Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        describe_scratch(config, world, recorded, described)
+        if choosing:
+            describe_scratch_chooser(config, choosing.visits.first, described)
+        else:
+            describe_scratch(config, world, recorded, described)
     else:
         described = models.description(config.model.name)
-    chat = Chat.load(described, config.model.thinking)
+    chat = Chat.load(described, False if choosing else config.model.thinking)
     check_fit(config.model.name, described, config, mesh)
-    world.check_prompts(chat)
+    (choosing or world).check_prompts(chat)
     teacher = _frozen_teacher(config, chat, mesh)
     library = None
     if config.method == "skill_sd":
@@ -103,43 +113,41 @@ def set_up(
         if learner.frozen:
             checkpoints.save(BASE, {"frozen": learner.frozen}, {})
 
-    supervised = Supervised(config, world, chat, recorded)
-    source = (
-        Supervised(config, world, chat, recorded, skipped=config.warm_start.steps)
-        if config.method == "sft"
-        else OnPolicy(config, world, chat, learner, teacher, library)
-    )
+    supervised: Source
+    source: Source
+    if choosing:
+        supervised, source, evaluator = choosing.parts(chat, learner)
+    else:
+        supervised, evaluator = Supervised(config, world, chat, recorded), Evaluator(config, world, chat)
+        source = (
+            Supervised(config, world, chat, recorded, skipped=config.warm_start.steps)
+            if config.method == "sft"
+            else OnPolicy(config, world, chat, learner, teacher, library)
+        )
     stages = [
         Stage("warm_start", config.warm_start.steps, config.warm_start.learning_rate, supervised),
         Stage(config.method, config.steps, config.optimizer.learning_rate, source),
     ]
-    return Parts(
-        config, folder, checkpoints, resumed, world, chat, learner, library, [s for s in stages if s.steps]
-    )
+    stages = [stage for stage in stages if stage.steps]
+    return Parts(config, folder, checkpoints, resumed, world, chat, learner, library, stages, evaluator)
 
 
-def check_fit(name: str, described: epath.Path, config: Config, mesh: Mesh) -> None:
-    """Refuses a model that the mesh cannot split, or whose context is below the token cap."""
-    arch = read_architecture(described)
-    check_mesh(arch, mesh)
-    keys, needed = "rollout.max_tokens", config.rollout.max_tokens
-    if hints.in_use(config) or config.sft.skill_share:
-        keys, needed = f"{keys} + teacher.max_hint_tokens", needed + config.teacher.max_hint_tokens
-    if needed > arch.context:
-        raise UsageError(f"{keys} is {needed}, but the context of {name} is {arch.context} tokens. Lower it.")
+def check_teacher(name: str, config: Config, student: Chat | None, mesh: Mesh) -> None:
+    """Refuses a teacher that cannot grade the student. `student` is None while it has no vocabulary yet."""
+    described = models.description(name)
+    if student and Chat.load(described).vocabulary_hash() != student.vocabulary_hash():
+        raise UsageError(
+            f"The teacher {name} has another vocabulary than the student, so it cannot grade its tokens. "
+            "Choose one of the student's family, or train on its episodes with agent-rl collect and sft."
+        )
+    check_fit(name, described, config, mesh)
 
 
 def _frozen_teacher(config: Config, chat: Chat, mesh: Mesh) -> Model | None:
     name = config.teacher.model
     if config.method != "opd" or not name:
         return None
-    described = models.description(name)
-    if Chat.load(described).vocabulary_hash() != chat.vocabulary_hash():
-        raise UsageError(
-            f"The teacher {name} has another vocabulary than the student, so it cannot grade its tokens. "
-            "Choose one of the student's family, or train on its episodes with agent-rl collect and sft."
-        )
-    check_fit(name, described, config, mesh)
+    check_teacher(name, config, chat, mesh)
     return models.load_model(name, models.compute_dtype(config), mesh=mesh)
 
 

@@ -13,12 +13,17 @@ from agent_rl import hosts, runtime, seeds
 from agent_rl.analysis.comparison import compare, format_table
 from agent_rl.analysis.report import write_report
 from agent_rl.analysis.runs import Run
-from agent_rl.config import Config, SkillsConfig, TeacherConfig
+from agent_rl.chat import Chat
+from agent_rl.config import SCRATCH, Config, SkillsConfig, TeacherConfig
 from agent_rl.errors import UsageError
+from agent_rl.model import locate, make_mesh
+from agent_rl.skills.skill import read_skills
 from agent_rl.studies import Study
-from agent_rl.training import folder, hints, storage
+from agent_rl.training import folder, hints, models, storage
+from agent_rl.training.checkpoints import Checkpoints
 from agent_rl.training.display import Display
 from agent_rl.training.run import train
+from agent_rl.training.setup import check_fit, check_teacher
 
 SHARED = ".shared"
 _COPYING = ".copying"
@@ -34,6 +39,7 @@ def run_study(study: Study, workdir: epath.PathLike) -> None:
 def _run(study: Study, workdir: epath.Path, display: Display) -> None:
     if folder.is_run(workdir) or (workdir.exists() and not workdir.is_dir()):
         raise UsageError(f"The workdir {workdir} is a file or a single run. Choose a new folder.")
+    _check_arms(study, workdir)
     arms: dict[str, list[epath.Path]] = {}
     for seed, configs in study.runs.items():
         for name, config in configs.items():
@@ -47,6 +53,54 @@ def _run(study: Study, workdir: epath.Path, display: Display) -> None:
             _train(config, path, f"Seed {seed}, arm {name}", display)
         hosts.on_first(lambda: display.say(f"\n{_tabulate(arms, study.baseline, workdir)}"))
     display.say(f"\nThe report is in {workdir / 'report.html'}, and its figures in comparison.json.")
+
+
+def _check_arms(study: Study, workdir: epath.Path) -> None:
+    """Looks for what each unfinished arm will load, so that a later one does not fail hours from now."""
+    earlier: set[epath.Path] = set()
+    checked: set[str] = set()
+    for seed, configs in study.runs.items():
+        for name, config in configs.items():
+            path = workdir / name / f"seed_{seed}"
+            if name not in checked and not _is_finished(config, path):
+                checked.add(name)
+                try:
+                    _check_inputs(config, earlier, begun=folder.is_run(path))
+                except UsageError as error:
+                    raise UsageError(f"In the arm {name}: {error}") from error
+            earlier.add(path)
+
+
+def _check_inputs(config: Config, earlier: set[epath.Path], begun: bool) -> None:
+    """What lies in one of the `earlier` runs of this study may not be there yet."""
+
+    def is_awaited(name: str) -> bool:
+        path = storage.absolute(name)
+        return not earlier.isdisjoint([path, path.parent])
+
+    mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+    student, skills, teacher = None, config.skills, config.teacher.model
+    if not begun and config.model.name != SCRATCH and not is_awaited(config.model.name):
+        described = models.description(config.model.name)
+        check_fit(config.model.name, described, config, mesh)
+        _check_weights(config.model.name)
+        student = Chat.load(described)
+    if config.method == "opd" and teacher and not is_awaited(teacher):
+        check_teacher(teacher, config, student, mesh)
+        _check_weights(teacher)
+    if config.method == "skill_sd":
+        if skills.writer == "local" and skills.writer_model and not is_awaited(skills.writer_model):
+            _check_weights(skills.writer_model)
+        if skills.file and not is_awaited(skills.file):
+            read_skills(skills.file)
+
+
+def _check_weights(name: str) -> None:
+    """A hub model is downloaded now."""
+    if folder.is_run(path := storage.absolute(name)):
+        Checkpoints(path).choose("best")
+    else:
+        locate(name)
 
 
 def shared_config(config: Config) -> Config:

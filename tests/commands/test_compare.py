@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from agent_rl import studies
+from agent_rl import UsageError, studies
 from agent_rl.commands import main
 from agent_rl.training import models, study
 from agent_rl.training.run import train
@@ -106,6 +106,21 @@ def test_an_arms_keys_come_after_the_flags():
     assert all(studies.resolve(name).runs for name in studies.study_files())
 
 
+def later(changes):
+    return {"arms": {"lambda_0": {}, "later": changes}}
+
+
+def test_a_teacher_may_be_an_earlier_run_of_the_study_but_not_a_later_one(tmp_path):
+    def check(teacher):
+        changes = {"method": "opd", "teacher.model": str(tmp_path / teacher)}
+        study._check_arms(studies.resolve(study_file(tmp_path, seeds=[0, 1], **later(changes))), workdir)
+
+    workdir = study.storage.absolute(tmp_path)
+    check("lambda_0/seed_0")
+    with pytest.raises(UsageError, match="In the arm later: .*seed_1' is not a folder"):
+        check("lambda_0/seed_1")
+
+
 @pytest.mark.parametrize(
     ("values", "flags", "message"),
     [
@@ -116,6 +131,9 @@ def test_an_arms_keys_come_after_the_flags():
         ({"seeds": [1, 1]}, [], "different whole numbers"),
         ({"seeds": 3}, [], "different whole numbers"),
         ({"seed": [3]}, [], "seeds"),
+        (later({"method": "opd", "teacher.model": "./absent"}), [], "In the arm later: './absent' is not"),
+        (later({"model.name": "./absent"}), [], "In the arm later: './absent' is not"),
+        (later({"skills.file": "absent.json"}), [], "In the arm later: There is no skills file"),
         ({}, ["--config.seed=3"], "Change `seeds`"),
         ({}, ["--config.eval.test_tasks=0"], "no test"),
         ({}, ["--config=tiny"], "quickstart"),
