@@ -8,6 +8,7 @@ from typing import Any
 
 _HOMES = {
     "Action": "episode",
+    "Decision": "episode",
     "End": "episode",
     "Episode": "episode",
     "Task": "episode",
@@ -18,6 +19,7 @@ _HOMES = {
     "Step": "envs.protocol",
     "UsageError": "errors",
     "default_config": "presets",
+    "load_chooser": "training.choosing.chooser",
     "load_config": "presets",
     "load_model": "training.models",
     "token_logprobs": "training.scoring",

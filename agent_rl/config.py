@@ -157,9 +157,15 @@ class GrpoConfig:
     importance_cap: float | None = key(
         None, "Weigh tokens by the trainer's over the sampler's probability, up to this.", above=0
     )
-    step_weight: float = key(0.0, "Weight ω of the step advantage (GiGPO).", least=0)
+    step_weight: float | None = key(
+        None, "Weight ω of the step advantage (GiGPO); unset is 0, or 1 for `decision_grpo`.", least=0
+    )
     discount: float = key(0.95, "Discount γ of the step advantage's returns.", least=0, most=1)
-    kl: float = key(0.0, "Weight β of the KL to the weights that the stage began with.", least=0)
+    kl: float | None = key(
+        None,
+        "Weight β of the KL to the stage's first weights; unset is 0, or 0.02 for `decision_grpo`.",
+        least=0,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,6 +215,46 @@ class SkillsConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class DecisionConfig:
+    """The chooser of `decision_sft` and `decision_grpo`, and the executor that it saves calls to."""
+
+    executor: str = key("scripted", "`scripted`, `endpoint`, `endpoint:MODEL`, or a local model or run.")
+    executor_temperature: float = key(0.0, "Temperature of the executor's sampling.", least=0)
+    error_rate: float = key(0.02, "Share of the scripted executor's actions that are wrong.", least=0, most=1)
+    finish_reply: str | None = key(None, "The reply that `finish` stands for; unset asks the executor.")
+    spans: str | None = key(None, "A regular expression for an argument's options; unset is built in.")
+    max_spans: int = key(100, "Latest spans of the state that are offered.", least=0)
+    data: str | None = key(None, "A file of decisions to train on; unset collects them in the run.")
+    collect: Literal["visited", "demonstrations"] = key(
+        "visited", "Record the states that the harness reaches, or only those of gold actions."
+    )
+    states: int = key(4096, "Decisions that a round of collection records.", least=1)
+    rounds: int = key(2, "Rounds of collection, at most. Later ones add the chooser's own states.", least=1)
+    round_steps: int = key(100, "Supervised steps between rounds.", least=1)
+    collect_temperature: float = key(1.0, "Temperature of the chooser in those rounds.", least=0)
+    mistakes: tuple[str, ...] = key((), "Earlier runs, or files of decisions, whose mistakes are replayed.")
+    replay_rate: float = key(0.1, "Chance of replaying a known mistake where one fits.", least=0, most=1)
+    teacher: str | None = key(
+        None, "Gives option probabilities: `endpoint`, `endpoint:MODEL`, a `.jsonl` file, a model or a run."
+    )
+    gold_weight: float = key(0.3, "Weight α of the gold answer in the mixed target.", least=0, most=1)
+    brier_weight: float = key(0.5, "Weight of the Brier term beside the cross-entropy.", least=0)
+    batch_size: int = key(64, "Decisions in a supervised step.", least=1)
+    ordered_steps: int = key(0, "First supervised steps with unshuffled options.", least=0)
+    call_penalty: float = key(0.5, "Share of a success's reward that executor calls can take.", least=0)
+    call_cap: int = key(10, "Executor calls at which they take all of that share.", least=1)
+    error_penalty: float = key(0.2, "Taken from the reward for an irreversible wrong call.", least=0)
+    call_price: float = key(0.01, "What the gate counts an executor call as costing.", least=0)
+    error_cost: float = key(1.0, "What it counts a wrong decision as costing.", above=0)
+    threshold: float | None = key(None, "Defer below this confidence; unset fits it.", least=0, most=1)
+    gate_sweep: tuple[float, ...] = key(
+        (0.0, 0.8, 0.95, 0.99), "Further thresholds that a trained stage is tested at.", least=0, most=1
+    )
+    bank: str | None = key(None, "A file of test questions; unset uses those of the executor's own test.")
+    bins: int = key(10, "Bins of the calibration error and the reliability diagram.", least=1, most=100)
+
+
+@dataclasses.dataclass(frozen=True)
 class EvalConfig:
     """Held-out evaluation."""
 
@@ -234,7 +280,9 @@ class RecordsConfig:
 class Config:
     """A run."""
 
-    method: Literal["sft", "grpo", "opd", "opsd", "skill_sd"] = key("skill_sd", "How the student learns.")
+    method: Literal["sft", "grpo", "opd", "opsd", "skill_sd", "decision_sft", "decision_grpo"] = key(
+        "skill_sd", "How the student learns."
+    )
     seed: int = key(0, "All randomness derives from it.", least=0, below=2**31)
     steps: int = key(100, "Steps of the method. Raise it to continue a finished run.", least=0)
     losses: tuple[str, ...] = key((), "Further loss terms, each a `module:function`.")
@@ -249,15 +297,35 @@ class Config:
     grpo: GrpoConfig = GrpoConfig()
     teacher: TeacherConfig = TeacherConfig()
     skills: SkillsConfig = SkillsConfig()
+    decision: DecisionConfig = DecisionConfig()
     endpoint: EndpointConfig = EndpointConfig()
     eval: EvalConfig = EvalConfig()
     records: RecordsConfig = RecordsConfig()
 
     @property
+    def decides(self) -> bool:
+        """Whether the student picks options, and writes no text."""
+        return self.method in ("decision_sft", "decision_grpo")
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.method in ("sft", "decision_sft")
+
+    @property
     def policy_weight(self) -> float:
-        if self.method == "sft":
+        if self.is_supervised:
             return 0.0
-        return float(self.method in ("grpo", "skill_sd")) if self.grpo.weight is None else self.grpo.weight
+        return float(self.method not in ("opd", "opsd")) if self.grpo.weight is None else self.grpo.weight
+
+    @property
+    def step_weight(self) -> float:
+        return float(self.decides) if self.grpo.step_weight is None else self.grpo.step_weight
+
+    @property
+    def kl_weight(self) -> float:
+        if self.is_supervised:
+            return 0.0
+        return 0.02 * self.decides if self.grpo.kl is None else self.grpo.kl
 
     @property
     def has_teacher(self) -> bool:

@@ -48,6 +48,8 @@ class Reply:
     action: Action
     """It may be empty: that is the model's answer, and asking again would flatter it."""
     truncated: bool
+    top_logprobs: Sequence[tuple[str, float]] = ()
+    """The likeliest first tokens, if they were asked for and the server has them."""
 
 
 class Endpoint:
@@ -86,12 +88,21 @@ class Endpoint:
         seed: int = 0,
         tools: Sequence[Tool] = (),
         stop: Sequence[str] = (),
+        top_logprobs: int = 0,
     ) -> concurrent.futures.Future[Reply]:
         """Starts a request. Its future gives a `Reply`, or raises `EndpointError`."""
         request = {"messages": [_acceptable(message) for message in messages], "max_tokens": max_tokens}
         request |= {"model": self._config.model, "temperature": temperature, "seed": seed % 2**31}
         request |= {name: list(value) for name, value in (("tools", tools), ("stop", stop)) if value}
+        request |= {"logprobs": True, "top_logprobs": top_logprobs} if top_logprobs else {}
         return asyncio.run_coroutine_threadsafe(self._complete(request), self._loop)
+
+    def check(self) -> None:
+        """A wrong address, key or model shows after one request, and not after those of every episode."""
+        try:
+            self.submit([{"role": "user", "content": "Say OK."}], max_tokens=16, temperature=1.0).result()
+        except EndpointError as error:
+            raise UsageError(f"The endpoint does not work: {error}.") from None
 
     def close(self) -> None:
         if not self._loop.is_closed():
@@ -218,4 +229,8 @@ def _reply(body: str) -> Reply:
         "role": "assistant",
     }
     (message,) = to_episode([message], "").messages  # It knows the forms that content and calls take.
-    return Reply(Action.from_message(message), choice.get("finish_reason") == "length")
+    tokens = (choice.get("logprobs") or {}).get("content") or [{}]
+    top = tuple(
+        (str(one["token"]), min(0.0, float(one["logprob"]))) for one in tokens[0].get("top_logprobs") or ()
+    )
+    return Reply(Action.from_message(message), choice.get("finish_reason") == "length", top)

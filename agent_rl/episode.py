@@ -3,8 +3,8 @@
 import dataclasses
 import enum
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 from agent_rl.errors import UsageError
 
@@ -15,6 +15,8 @@ Message = dict[str, Any]
 
 Tool = dict[str, Any]
 """An OpenAI-style tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+Actor = Literal["chooser", "executor", "script"]
 
 
 def plain_message(message: Any) -> Message:
@@ -122,6 +124,35 @@ class Action:
 
 
 @dataclasses.dataclass
+class Decision:
+    """A multiple-choice question that came up in an episode. Answers are the texts of options."""
+
+    state: str
+    question: str
+    options: list[str]
+    gold: str | None = None
+    label_source: Literal["answer-key", "model-labelled"] | None = None
+    teacher: list[float] | None = None
+    """A teacher's probability of each option."""
+    probabilities: list[float] | None = None
+    """The chooser's, if it was asked."""
+    answer: str | None = None
+    """What `actor` picked. A chooser that the gate held back picked nothing."""
+    actor: Actor | None = None
+    after_mistake: bool = False
+    """Whether an earlier action of the episode departed from the gold one."""
+    task_id: str = ""
+    sibling: int = 0
+    turn: int = 0
+
+    def reordered(self, order: Sequence[int]) -> "Decision":
+        """A copy with these options only, in this order."""
+        lists = {"options": self.options, "teacher": self.teacher, "probabilities": self.probabilities}
+        changes: dict[str, Any] = {key: old and [old[i] for i in order] for key, old in lists.items()}
+        return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass
 class Turn:
     """What goes with one assistant message. The token fields are empty unless a local model acted."""
 
@@ -143,6 +174,12 @@ class Turn:
     """Teacher minus student log-probability of each of `tokens`, where a teacher graded them."""
     shown: dict[str, Any] | None = None
     """The `messages` and `tools` that a harness sent, where they are not those of the episode so far."""
+    decisions: list[Decision] = dataclasses.field(default_factory=list)
+    """The questions of this turn, in a decision method."""
+    actor: Actor | None = None
+    """Who made the action, in a decision method."""
+    irreversible_error: bool | None = None
+    """Whether it was a wrong call of an irreversible tool, where the gold action is known."""
 
 
 class End(enum.StrEnum):
@@ -198,7 +235,7 @@ class Episode:
     def to_record(self) -> dict[str, Any]:
         """This episode as a JSON object."""
         task = {**vars(self.task), "data": dict(self.task.data)}
-        turns = [dict(vars(turn)) for turn in self.turns]
+        turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
         return {"format_version": FORMAT_VERSION, **vars(self), "task": task, "turns": turns}
 
     @classmethod
@@ -211,6 +248,9 @@ class Episode:
             )
         values = {field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record}
         values["task"] = Task(**record["task"])
-        values["turns"] = [Turn(**turn) for turn in record["turns"]]
+        values["turns"] = [
+            Turn(**{**turn, "decisions": [Decision(**d) for d in turn.get("decisions", ())]})
+            for turn in record["turns"]
+        ]
         values["end"] = End(record["end"])
         return cls(**values)

@@ -13,6 +13,8 @@ from jax.lax import stop_gradient as sg
 from jaxtyping import Array, Bool, Float
 
 PerToken = Float[Array, "*tokens"]
+PerOption = Float[Array, "*tokens options"]
+"""For a decision, which counts as one token. An option that is not offered has a log-probability of −∞."""
 
 _MAX_EXPONENT = 20.0
 """Exponents are bounded here, so that sums and squares of the results stay finite in float32."""
@@ -96,3 +98,17 @@ def gated_distillation(logp: PerToken, teacher_logp: PerToken, sharpness: float 
     """sg(sigmoid(sharpness·(q − p)))·(q − p): pulls only toward endorsed tokens. SDAR (arXiv 2605.15155)."""
     gap = sg(teacher_logp) - logp
     return sg(jax.nn.sigmoid(sharpness * gap)) * gap
+
+
+def option_loss(logp: PerOption, target: PerOption, brier_weight: float | Array = 0.5) -> PerToken:
+    """Σ over the options of −y·log π + brier_weight·(π − y)², for the target y (arXiv 2610.21412)."""
+    target = sg(target)
+    return jnp.sum(
+        brier_weight * (jnp.exp(logp) - target) ** 2 - target * jnp.where(target > 0, logp, 0), axis=-1
+    )
+
+
+def option_kl(logp: PerOption, reference_logp: PerOption) -> PerToken:
+    """The exact KL(student ‖ reference): Σ over the options of π·(log π − log π_ref)."""
+    offered = jnp.exp(sg(logp)) > 0
+    return jnp.sum(jnp.exp(logp) * jnp.where(offered, logp - sg(reference_logp), 0), axis=-1)

@@ -7,10 +7,15 @@ import numpy as np
 
 from agent_rl.analysis.intervals import Interval, crossed_mean
 from agent_rl.analysis.runs import Batch, Row, Run, number
-from agent_rl.analysis.statistics import MEASURES, bounds, measure
+from agent_rl.analysis.statistics import COSTS, MEASURES, bounds, measure
 from agent_rl.errors import unknown
 
 COLUMNS = {"success": "Success", "completion": "Completion", "loop_rate": "Loop rate"}
+DECISION_COLUMNS = {
+    "success": "Success",
+    "executor_calls": "Executor calls",
+    "irreversible_errors": "Irreversible errors",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +125,7 @@ def _table(runs: Sequence[_Scores], key: str) -> tuple[np.ndarray, int]:
 
 
 def _means(seeds: Mapping[int, _Scores]) -> dict[str, Estimate]:
-    return {key: mean for key in MEASURES if (mean := _mean([*seeds.values()], key))}
+    return {key: mean for key in (*MEASURES, *COSTS) if (mean := _mean([*seeds.values()], key))}
 
 
 def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
@@ -128,7 +133,7 @@ def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
     if np.isnan(table).any():
         return None
     mean, interval = crossed_mean(table, bounds(key, table.ravel().tolist()))
-    if key == "turns" and interval:
+    if key in ("turns", *COSTS) and interval:
         interval = (max(0.0, interval[0]), interval[1])
     if not tasks and len(runs) == 1:
         logged = runs[0].row.get(f"{key}_interval")
@@ -137,7 +142,7 @@ def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
 
 
 def _differences(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores]) -> dict[str, Difference]:
-    return {key: gap for key in MEASURES if (gap := _difference(arm, baseline, key))}
+    return {key: gap for key in (*MEASURES, *COSTS) if (gap := _difference(arm, baseline, key))}
 
 
 def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key: str) -> Difference | None:
@@ -202,31 +207,34 @@ def _notes(arms: Mapping[str, Sequence[Run]], results: Sequence[Result]) -> list
 
 
 def format_table(comparison: Comparison) -> str:
-    """The comparison as plain text, in percent."""
-    blocks = []
+    """The comparison as plain text, in percent. Costs are for each episode."""
+    blocks, decides = [], any("executor_calls" in result.means for result in comparison.results)
+    columns = DECISION_COLUMNS if decides else COLUMNS
+    unit = "success in % and costs per episode," if decides else "in %"
     for temperature in dict.fromkeys(result.temperature for result in comparison.results):
         results = [result for result in comparison.results if result.temperature == temperature]
-        rows = [["Arm", "Seeds", "Tasks", *COLUMNS.values()]]
-        gaps = [[f"Minus {comparison.baseline}", *COLUMNS.values()]]
+        rows = [["Arm", "Seeds", "Tasks", *columns.values()]]
+        gaps = [[f"Minus {comparison.baseline}", *columns.values()]]
         for result in results:
             first = result.means.get("success")
             counts = [str(first.seeds), str(first.tasks or "-")] if first else ["-", "-"]
-            rows.append([result.arm, *counts, *(_cell(result.means.get(key)) for key in COLUMNS)])
+            rows.append([result.arm, *counts, *(_cell(result.means.get(key), key) for key in columns)])
             if result.differences:
-                gaps.append([result.arm, *(_cell(result.differences.get(key)) for key in COLUMNS)])
-        blocks.append(f"Test tasks at temperature {temperature:g}, in % with 95% intervals\n{_align(rows)}")
+                gaps.append([result.arm, *(_cell(result.differences.get(key), key) for key in columns)])
+        blocks.append(f"Test tasks at temperature {temperature:g}, {unit} with 95% intervals\n{_align(rows)}")
         if len(gaps) > 1:
             blocks.append(_align(gaps))
     return "\n\n".join(filter(None, [*blocks, "\n".join(comparison.notes)]))
 
 
-def _cell(estimate: Estimate | None) -> str:
+def _cell(estimate: Estimate | None, key: str) -> str:
     if estimate is None:
         return "-"
-    style = "+.1f" if isinstance(estimate, Difference) else "z.1f"
-    text = format(100 * estimate.mean, style).rjust(5)
+    scale, digits = (1, 3) if key in COSTS else (100, 1)
+    style = f"{'+' if isinstance(estimate, Difference) else 'z'}.{digits}f"
+    text = format(scale * estimate.mean, style).rjust(5)
     if estimate.interval:
-        text += f" [{100 * estimate.interval[0]:{style}}, {100 * estimate.interval[1]:{style}}]"
+        text += f" [{scale * estimate.interval[0]:{style}}, {scale * estimate.interval[1]:{style}}]"
     return f"{text} within noise" if isinstance(estimate, Difference) and estimate.within_noise else text
 
 

@@ -38,6 +38,13 @@ def clustered_mean(
     return mean, (mean - half, mean + half)
 
 
+def wilson(share: float, draws: float) -> Interval:
+    """The interval of a share of independent draws."""
+    share = min(1.0, max(0.0, share))
+    down, up = (_score_step(room, share * (1 - share), draws) for room in (share, 1 - share))
+    return share - down, share + up
+
+
 def _score_step(room: float, variance: float, draws: float) -> float:
     """How far the true mean may lie toward a bound that is `room` away.
 

@@ -12,10 +12,12 @@ from agent_rl.episode import End, Episode
 MEASURES = (
     "success", "completion", "reward", "finish_rate", "turns", "loop_rate", "cycle_rate", "text_loop_rate",
 )  # fmt: skip
+COSTS = ("executor_calls", "irreversible_errors")
+"""What an episode of a decision method also has. They are counts, and never shown as percentages."""
 
 
 def measure(episode: Episode) -> dict[str, float]:
-    """One episode's value for each of `MEASURES`, its `longest_run`, and its metrics as `env/NAME`."""
+    """One episode's `MEASURES`, its `longest_run` and `COSTS`, and other metrics as `env/NAME`."""
     loops = find_loops(episode.messages)
     values = {
         "success": episode.success,
@@ -27,14 +29,19 @@ def measure(episode: Episode) -> dict[str, float]:
         "cycle_rate": loops.cycled,
         "text_loop_rate": loops.text_looped,
         "longest_run": loops.longest_run,
-        **{f"env/{name}": value for name, value in episode.metrics.items()},
     }
+    costs = COSTS if "executor_calls" in episode.metrics else ()
+    values |= {name if name in costs else f"env/{name}": value for name, value in episode.metrics.items()}
     return {key: float(value) for key, value in values.items() if math.isfinite(value)}
 
 
 def bounds(key: str, values: Sequence[float]) -> Interval | None:
     """(0, 1) if the measure is a share. Rewards and metrics count as one when all their values could be."""
-    return (0.0, 1.0) if key != "turns" and all(0 <= value <= 1 for value in values) else None
+    return (
+        (0.0, 1.0)
+        if key not in ("turns", "executor_calls") and all(0 <= value <= 1 for value in values)
+        else None
+    )
 
 
 def pass_at_k(samples: int, successes: int, k: int) -> float:
@@ -85,5 +92,7 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
         clusters = list(by_task.values())
         limits = bounds(key, [value for cluster in clusters for value in cluster])
         mean, interval = clustered_mean(clusters, limits) if clusters else (None, None)
+        if key in COSTS and interval:
+            interval = (max(0.0, interval[0]), interval[1])
         summary[key], summary[f"{key}_interval"] = mean, list(interval) if interval else None
     return summary

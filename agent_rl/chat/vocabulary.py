@@ -4,7 +4,7 @@ import collections
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import sentencepiece
 from etils import epath
@@ -22,13 +22,18 @@ _TEMPLATE = (
 MIN_VOCAB_SIZE = 300
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: epath.PathLike) -> int:
-    """Writes a Hugging Face tokenizer of at most `vocab_size` tokens, and returns how many it has."""
+def train_tokenizer(
+    texts: Iterable[str], vocab_size: int, folder: epath.PathLike, words: Sequence[str] = ()
+) -> int:
+    """Writes a Hugging Face tokenizer of at most `vocab_size` tokens, and returns how many it has.
+
+    Each of `words` is one token, wherever it stands.
+    """
     if vocab_size < MIN_VOCAB_SIZE:
         raise UsageError(
             f"A vocabulary of {vocab_size} is too small: bytes take 256. Use {MIN_VOCAB_SIZE} or more."
         )
-    pieces = _learn_pieces(texts, vocab_size - len(_CONTROLS) - len(_BYTES))
+    pieces = _learn_pieces(texts, vocab_size - len(_CONTROLS) - len(_BYTES) - len(words))
     vocabulary = {token: index for index, token in enumerate(_CONTROLS + _BYTES + pieces)}
     # SentencePiece joins any two neighbours that make a piece, and the best-ranked piece first.
     merges = [
@@ -41,6 +46,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: epath.PathLik
     tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_next")
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.add_special_tokens(_CONTROLS)
+    tokenizer.add_tokens(list(words))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "pad_token": _CONTROLS[0],
@@ -57,7 +63,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: epath.PathLik
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         (folder / name).write_bytes(text.encode())
-    return len(vocabulary)
+    return tokenizer.get_vocab_size()
 
 
 def _learn_pieces(texts: Iterable[str], room: int) -> list[str]:

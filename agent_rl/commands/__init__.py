@@ -16,7 +16,7 @@ from agent_rl.errors import UsageError, unknown
 COMMANDS = {
     "train": "Train an agent; the same command resumes",
     "evaluate": "Score a run, a model, an endpoint or an expert on held-out tasks",
-    "collect": "Record episodes for supervised training",
+    "collect": "Record episodes or decisions for supervised training",
     "compare": "Run a study's arms and seeds, and tabulate them",
     "export": "Write a Hugging Face folder",
     "serve": "Answer OpenAI chat requests",

@@ -36,6 +36,7 @@ def player(flags: absl_flags.FlagValues, overrides: Sequence[str]) -> "Player":
         raise UsageError("--model and --workdir both name who acts. Give one.")
     config = presets.resolve(flags.config or {}, overrides) if flags.config else None
     from agent_rl.training import folder, storage  # Importing JAX takes seconds.
+    from agent_rl.training.choosing.player import HarnessPlayer
     from agent_rl.training.players import Player
 
     name = flags.model or flags.workdir
@@ -49,4 +50,4 @@ def player(flags: absl_flags.FlagValues, overrides: Sequence[str]) -> "Player":
         config = dataclasses.replace(config, model=dataclasses.replace(config.model, name=name))
     elif name and not is_run:
         config = dataclasses.replace(config, endpoint=dataclasses.replace(config.endpoint, model=name))
-    return Player(flags.policy, config, flags.step)
+    return (HarnessPlayer if config.decides else Player)(flags.policy, config, flags.step)

@@ -2,6 +2,8 @@
 
 Records episodes of the training tasks, for --config.sft.data. The same command resumes. More --tasks or
 --samples, or another --keep, play only what is missing.
+
+With a decision method's config it records the harness's decisions, for --config.decision.data.
 """
 
 import math
@@ -21,7 +23,10 @@ def define(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_integer("samples", 1, "Episodes for each task.", 1, flag_values=flags)
     absl_flags.DEFINE_float("temperature", 0.7, "Temperature of sampling.", 0, 100, flag_values=flags)
     absl_flags.DEFINE_string(
-        "keep", "success", "The episodes to write: success, all, or the least reward.", flag_values=flags
+        "keep",
+        None,
+        "The episodes to write: success, all, or the least reward. By default success, or all for decisions.",
+        flag_values=flags,
     )
 
 
@@ -30,7 +35,8 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UsageError(
             "Name the output: agent-rl collect --config=tiny --policy=expert --out=expert.jsonl."
         )
-    keep, player = _filter(flags.keep), acting.player(flags, arguments)
+    keep, player = flags.keep is not None and _filter(flags.keep), acting.player(flags, arguments)
+    keep = keep or _filter("all" if player.config.decides else "success")
     from agent_rl.training.collection import collect  # Importing JAX takes seconds.
 
     collect(player, flags.out, flags.tasks, flags.samples, flags.temperature, keep)

@@ -24,6 +24,11 @@ _SHARES = {
     "text_loop_rate": "Text loop rate",
     "recovery_rate": "Recovery rate",
     "relapse_rate": "Relapse rate",
+    "bank_accuracy": "Accuracy on the question bank",
+    "visited_accuracy": "Accuracy on visited states",
+    "after_mistake_accuracy": "Accuracy after a mistake",
+    "after_mistake_share": "States after a mistake",
+    "reorder_agreement": "Same answer when reordered",
 }
 
 
@@ -37,26 +42,23 @@ def define(flags: absl_flags.FlagValues) -> None:
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     player = acting.player(flags, arguments)
     from agent_rl import hosts
-    from agent_rl.training import actor, players, storage
+    from agent_rl.training import players, storage
 
-    config, temperatures = player.config, list(dict.fromkeys(player.config.eval.temperatures))
-    if not temperatures:
+    config = player.config
+    if not config.eval.temperatures:
         raise UsageError("eval.temperatures is empty, so there is nothing to play. Name one, such as 0.")
     out = storage.absolute(flags.out) if flags.out else None
     if out and player.run and out.is_relative_to(player.run):
         raise UsageError(f"Evaluation leaves a run as it is. Choose an --out outside {player.run}.")
     if out and out.exists() and (out.is_dir() or out.stat().length):
         raise UsageError(f"{out} exists. Choose a new file for --out, or delete it.")
-    with player.world(flags.split) as world, player.playing(world) as play:
-        if out:  # If it cannot be written, that shows before the episodes are played.
+
+    def claim_out() -> None:
+        """If it cannot be written, that shows before the episodes are played."""
+        if out:
             hosts.on_first(lambda: storage.replace(out, ""))
-        jobs = actor.evaluation_jobs(world.tasks[flags.split], temperatures, config)
-        episodes = play(jobs)
-        played = [(job.temperature, episode) for job, episode in zip(jobs, episodes, strict=True)]
-        rows = [
-            {"temperature": temperature, **world.summarize([e for t, e in played if t == temperature])}
-            for temperature in temperatures
-        ]
+
+    rows, played = player.evaluate(flags.split, claim_out)
     if not hosts.is_first():
         return
     env = config.env.harness or config.env.name
@@ -66,7 +68,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         print(json.dumps({**header, "split": flags.split, "results": results}))
     else:
         print(f"{env}, {flags.split} tasks, played by {player.name}\n\n{_table(rows)}")
-    for warning in players.warnings(episodes, config):
+    for warning in players.warnings([episode for _, episode in played], config):
         print(f"Warning: {warning}", file=sys.stderr)
     if out:
         records = ({"split": flags.split, "temperature": t, **episode.to_record()} for t, episode in played)
@@ -80,21 +82,26 @@ def _table(rows: Sequence[dict[str, Any]]) -> str:
         (key, key.replace("pass_at_", "pass@")) for key in keys if key.removeprefix("pass_at_").isdigit()
     ]
     lines = [
+        *([["Actor", *(row["actor"] for row in rows)]] if "actor" in keys else []),
         ["Temperature", *(f"{row['temperature']:g}" for row in rows)],
         *([key.title(), *(str(row[key]) for row in rows)] for key in ("tasks", "episodes")),
         *([f"{label}, %", *(_cell(row, key, 100, 1) for row in rows)] for key, label in shares),
         *([key.title(), *(_cell(row, key, 1, 2) for row in rows)] for key in ("turns", "reward")),
     ]
     shown = {"temperature", "tasks", "episodes", "failed", "longest_run", "turns", "reward", *dict(shares)}
-    for key in keys:  # The environment's own measures.
+    shown |= {"actor", "reliability", "gate_curve"}
+    for key in keys:  # The environment's own measures, and a chooser's.
         if key not in shown and not key.endswith("_interval"):
-            lines.append([key, *(_cell(row, key, 1, 2) for row in rows)])
+            digits = 3 if "actor" in keys else 2
+            lines.append([key, *(_cell(row, key, 1, digits) for row in rows)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     return f"{table}\n\n95% intervals are in brackets."
 
 
 def _cell(row: dict[str, Any], key: str, scale: int, digits: int) -> str:
+    if key == "label_source":
+        return row[key]
     if not isinstance(row.get(key), int | float):
         return "-"
     if type(row[key]) is int and scale == 1:

@@ -1,6 +1,7 @@
 """Usage: agent-rl export --workdir=RUN --out=DIR [--step=best|last|N] [--adapter]
 
 Writes a run's weights as a Hugging Face folder, with the tokenizer, chat template and stop ids.
+A decision model's temperature and gate go with it.
 """
 
 import os
@@ -25,12 +26,15 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     from agent_rl.model.export import export
     from agent_rl.training import folder, models, storage
     from agent_rl.training.checkpoints import Checkpoints
+    from agent_rl.training.choosing.chooser import CALIBRATION_FILE, stored_calibration
 
     workdir = storage.absolute(flags.workdir)
     if not folder.is_run(workdir):
         raise UsageError(f"{flags.workdir} is no run folder. Name the workdir of agent-rl train.")
     base, mark = folder.read_config(workdir).model.name, Checkpoints(workdir).choose(flags.step)
     export(models.load_model(workdir, step=mark.step), storage.absolute(flags.out), flags.adapter, base)
+    if calibration := stored_calibration(workdir, mark.step):
+        storage.write_document(storage.absolute(flags.out) / CALIBRATION_FILE, vars(calibration))
     print(f"Wrote step {mark.step} of {mark.stage} to {flags.out}")
     if flags.adapter and folder.is_run(storage.absolute(base)):
         print(f"The adapter's base is the run {base}. Export that too, and load the adapter over it.")

@@ -42,7 +42,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     from agent_rl.rollout.policies import ModelPolicy
     from agent_rl.serving.service import Service
     from agent_rl.training import actor, folder, models, storage
-    from agent_rl.training.setup import check_fit
+    from agent_rl.training.models import check_fit
 
     runtime.start()
     path, described = storage.absolute(flags.model), models.description(flags.model)

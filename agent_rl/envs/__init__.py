@@ -2,6 +2,17 @@
 
 from agent_rl.envs.contract import check
 from agent_rl.envs.functions import ToolError, tool_env
-from agent_rl.envs.protocol import Env, Expert, Start, Step, TaskGenerator
+from agent_rl.envs.protocol import DecisionState, Env, Expert, Gold, Start, Step, TaskGenerator
 
-__all__ = ["Env", "Expert", "Start", "Step", "TaskGenerator", "ToolError", "check", "tool_env"]
+__all__ = [
+    "DecisionState",
+    "Env",
+    "Expert",
+    "Gold",
+    "Start",
+    "Step",
+    "TaskGenerator",
+    "ToolError",
+    "check",
+    "tool_env",
+]

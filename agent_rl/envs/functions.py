@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agent_rl.envs.protocol import Env, Start, Step
+from agent_rl.envs.protocol import DecisionState, Env, Start, Step
 from agent_rl.episode import Action, Task, ToolCall
 from agent_rl.errors import UsageError, unknown
 
@@ -58,6 +58,8 @@ def tool_env(
     system: str | None = None,
     state: Callable[[Task], Any] | None = None,
     tasks: Callable[[str], Iterable[Task | Mapping[str, Any]]] | None = None,
+    gold: Callable[[DecisionState, Sequence[str]], Any] | None = None,
+    irreversible: Sequence[Callable[..., Any] | str] = (),
 ) -> type[Env]:
     """An environment class in which the agent calls `tools` until it replies without a call.
 
@@ -69,19 +71,28 @@ def tool_env(
         system: The system message.
         state: Makes an episode's state from its task. The default is a copy of the task's data.
         tasks: Gives the tasks of a split.
+        gold: `gold(state, options)` gives the right answer to a decision, for the decision methods.
+        irreversible: Those of `tools`, or their names, whose wrong use cannot be undone.
     """
     from agent_rl.envs.signatures import Signature  # Other environments need not wait for pydantic.
 
     signatures = {signature.name: signature for signature in map(Signature, tools)}
     if len(signatures) < len(tools):
         raise UsageError("Two tools have the same name. Rename one.")
+    risky = frozenset(getattr(tool, "__name__", str(tool)) for tool in irreversible)
+    for name in sorted(risky - signatures.keys()):
+        raise unknown("irreversible tool", name, signatures)
     try:
         inspect.signature(score).bind("task", "state", "reply")
     except TypeError as error:
         raise UsageError(f"The scoring function must take (task, state, reply): {error}.") from None
 
     class ToolEnv(Env):
+        irreversible = risky
+
         def __init__(self) -> None:
+            if gold:
+                self.gold = gold
             if tasks:
                 self.tasks = lambda split: list(tasks(split))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from agent_rl.episode import Action, Message, Task, Tool
 
@@ -52,6 +52,27 @@ class Expert(Protocol):
     """An environment that knows a good action in its current state. No student or skill writer sees it."""
 
     def expert(self) -> Action: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class DecisionState:
+    """What is being decided: which tool to call if `tool` is None, or else that tool's `argument`."""
+
+    task: Task
+    messages: Sequence[Message]
+    tool: str | None = None
+    argument: str | None = None
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The call's earlier arguments."""
+
+
+@runtime_checkable
+class Gold(Protocol):
+    """An environment that knows the right answer to a decision. It may name its `irreversible` tools too."""
+
+    def gold(self, state: DecisionState, options: Sequence[str]) -> Any:
+        """One of `options`, or an argument's value whether it is offered or not. None if nothing is right."""
+        ...
 
 
 @runtime_checkable

@@ -168,7 +168,11 @@ class _ExpertAgent(Agent):
     def act(
         self, messages: Sequence[Message], asked: Asked | None = None
     ) -> Play[tuple[Action, Turn] | None]:
-        action = yield self._session.call("expert")
-        if not isinstance(action, Action):
-            raise ContractError(f"expert must return an agent_rl.Action, not {type(action).__name__}")
-        return action, Turn()
+        return (yield from expert_action(self._session)), Turn()
+
+
+def expert_action(session: Session) -> Play[Action]:
+    action = yield session.call("expert")
+    if not isinstance(action, Action):
+        raise ContractError(f"expert must return an agent_rl.Action, not {type(action).__name__}")
+    return action

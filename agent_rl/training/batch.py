@@ -7,15 +7,21 @@ import numpy as np
 
 from agent_rl.episode import Episode, Turn
 from agent_rl.losses import Tokens
-from agent_rl.training.packing import Segment
+from agent_rl.model import Model
+from agent_rl.training import scoring
+from agent_rl.training.options import Options
+from agent_rl.training.packing import ENTRIES_PER_TOKEN, Segment
+from agent_rl.training.speed import Meter
 
 
 class Batch:
     """Episodes to learn from. The arrays have one value for each action token; NaN means not computed."""
 
+    room: float = ENTRIES_PER_TOKEN
+
     def __init__(self, episodes: Sequence[Episode]):
         self.episodes = list(episodes)
-        counts = [sum(len(turn.tokens) for turn in episode.turns) for episode in episodes]
+        counts = [sum(map(self.size, episode.turns)) for episode in episodes]
         edges = [0, *itertools.accumulate(counts)]
         self.spans = [slice(*pair) for pair in itertools.pairwise(edges)]
         self.length = edges[-1]
@@ -28,13 +34,17 @@ class Batch:
             if turn.logprobs:
                 self.sampler_logp[span] = turn.logprobs
 
+    @staticmethod
+    def size(turn: Turn) -> int:
+        return len(turn.tokens)
+
     def turns(self, indices: Iterable[int]) -> Iterator[tuple[Turn, slice]]:
         """Each turn of these episodes, with the place of its tokens."""
         for index in indices:
             start = self.spans[index].start
             for turn in self.episodes[index].turns:
-                yield turn, slice(start, start + len(turn.tokens))
-                start += len(turn.tokens)
+                yield turn, slice(start, start + self.size(turn))
+                start += self.size(turn)
 
     def segments(
         self, indices: Iterable[int], opening: Callable[[Episode, list[int]], list[int]] | None = None
@@ -56,6 +66,16 @@ class Batch:
     def signals(self, origins: np.ndarray) -> Tokens:
         """The signals in the order of a pack's entries. The device fills in `logp`."""
         return Tokens(None, *(getattr(self, name)[origins] for name in Tokens._fields[1:]))  # type: ignore
+
+    def option_signals(self, origins: np.ndarray) -> Options | None:
+        """Text has no options: each token is picked from the whole vocabulary."""
+        return None
+
+    def logprobs(
+        self, model: Model, segments: Sequence[Segment], temperature: float, pack_tokens: int, meter: Meter
+    ) -> np.ndarray:
+        """A value for each action token: NaN for those outside `segments`."""
+        return scoring.score(model, segments, self.length, temperature, pack_tokens, meter)
 
     def context_tokens(self) -> int:
         """All tokens of all episodes, shared or not."""

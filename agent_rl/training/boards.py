@@ -71,8 +71,9 @@ class Boards:
 
     def _scalars(self, row: dict[str, Any]) -> tuple[int, dict[str, float]]:
         """The stages follow each other on one axis."""
-        step = row["step"] + (0 if row["stage"] in ("base", "warm_start") else self._config.warm_start.steps)
+        step = row["step"] + (self._config.warm_start.steps if row["stage"] == self._config.method else 0)
         section = f"{row['split']}_t{row['temperature']:g}" if "split" in row else row["stage"]
+        section += "_executor" * (row["stage"] == "executor")
         return step, {
             f"{section}/{k}": v for k, v in row.items() if isinstance(v, int | float) and k not in _PLACE
         }

@@ -73,7 +73,7 @@ def check(config: Config, workdir: epath.PathLike | None, report: Callable[[Verd
 def _shortened(config: Config) -> Config:
     """The same models, mesh and token cap, with a group of short episodes for each host."""
     changes = {
-        "method": "grpo" if config.method == "sft" else config.method,
+        "method": config.method.replace("sft", "grpo"),
         "steps": 1,
         "warm_start.steps": 0,
         "rollout.tasks": jax.process_count(),
@@ -85,6 +85,8 @@ def _shortened(config: Config) -> Config:
         "optimizer.minibatches": 1,
         "optimizer.epochs": 1,
         "teacher.acts": False,
+        "decision.states": 64,
+        "decision.threshold": 0,
         "eval.validation_tasks": 0,
         "eval.test_tasks": 0,
     }

@@ -10,10 +10,13 @@ from typing import Any
 from etils import epath
 
 from agent_rl import hosts, presets, seeds
+from agent_rl.decisions import records
+from agent_rl.decisions.harness import decisions_of
 from agent_rl.episode import Episode, Task, Turn
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import Job
 from agent_rl.training import datasets, locks, players, storage
+from agent_rl.training.choosing import visits
 from agent_rl.training.display import Display
 from agent_rl.training.players import Player
 
@@ -22,6 +25,21 @@ _SETTINGS = (
     "rollout.stop", "rollout.history_turns", "rollout.capped",
 )  # fmt: skip
 """The keys, and beginnings of keys, that decide what an episode is."""
+_DECISION_SETTINGS = tuple(
+    f"decision.{key}"
+    for key in (
+        "executor",
+        "error_rate",
+        "finish_reply",
+        "spans",
+        "max_spans",
+        "collect",
+        "mistakes",
+        "replay_rate",
+        "teacher",
+    )
+)
+_TOKEN_FIELDS = ("context", "starts_segment", "tokens", "logprobs", "pieces", "teacher_gaps")
 
 
 def collect(
@@ -36,7 +54,10 @@ def collect(
     config, target = player.config, datasets.location(out)
     flat = presets.flatten(dataclasses.asdict(config))
     settings = {"the player": player.name, "--temperature": temperature}
-    settings |= {key: value for key, value in flat.items() if key.startswith(_SETTINGS)}
+    keys = _SETTINGS + _DECISION_SETTINGS * config.decides
+    settings |= {key: value for key, value in flat.items() if key.startswith(keys)}
+    if config.decides and not out.endswith(".jsonl"):
+        raise UsageError(f"Decisions go to FILE.jsonl, not to {out}.")
     with player.world("train") as world, contextlib.closing(_Parts(target, settings)) as parts:
         hosts.on_first(parts.claim)
         display = Display()
@@ -63,24 +84,31 @@ def collect(
                             display.say(f"Warning: {warning}", "yellow")
         except (UsageError, KeyboardInterrupt):
             if hosts.is_first() and any(map(keep, parts.finished(jobs))):
-                display.say(f"{_write(parts, jobs, keep, out)} The same command resumes.")
+                display.say(f"{_write(parts, jobs, keep, out, player)} The same command resumes.")
             raise
-        hosts.on_first(lambda: display.say(_write(parts, jobs, keep, out)))
+        hosts.on_first(lambda: display.say(_write(parts, jobs, keep, out, player)))
 
 
 def _key(task: Task, sibling: int) -> int:
     return seeds.derive(task.id, json.dumps([dict(task.data), task.prefix], sort_keys=True), sibling)
 
 
-def _write(parts: "_Parts", jobs: dict[int, Job], keep: Callable[[Episode], bool], out: str) -> str:
+def _write(
+    parts: "_Parts", jobs: dict[int, Job], keep: Callable[[Episode], bool], out: str, player: Player
+) -> str:
     kept = [keep(episode) for episode in parts.finished(jobs)]
     if not any(kept):
         raise UsageError(
             f"None of the {len(kept)} episodes passes --keep, so {out} was not written. They are stored: "
             "choose another --keep, or play more --samples."
         )
-    datasets.write(out, lambda: filter(keep, parts.finished(jobs)))
     left = f" {len(jobs) - len(kept)} failed or are still to play." if len(kept) < len(jobs) else ""
+    if player.config.decides:
+        if not (decisions := decisions_of(list(filter(keep, parts.finished(jobs))))):
+            raise UsageError(f"No decision has a gold answer, so {out} was not written. Check gold().")
+        datasets.write_lines(datasets.location(out), map(records.to_line, decisions))
+        return f"{out} has {visits.summary(decisions)}. They were played by {player.name}.{left}"
+    datasets.write(out, lambda: filter(keep, parts.finished(jobs)))
     return f"Kept {sum(kept)} of {len(kept)} episodes in {out}.{left}"
 
 
@@ -100,11 +128,9 @@ class _Parts:
 
     def add(self, episodes: Sequence[Episode]) -> None:
         """Tokens are left out: a student makes its own from the text."""
+        empty = {name: getattr(Turn(), name) for name in _TOKEN_FIELDS}
         plain = (
-            dataclasses.replace(
-                e, turns=[Turn(t.reward, t.state_key, t.truncated, shown=t.shown) for t in e.turns]
-            )
-            for e in episodes
+            dataclasses.replace(e, turns=[dataclasses.replace(t, **empty) for t in e.turns]) for e in episodes
         )
         number = max((int(path.stem) for path in self._files()), default=0) + 1
         lines = (storage.json_line(episode.to_record()) for episode in plain)

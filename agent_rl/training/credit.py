@@ -59,7 +59,7 @@ def assign(batch: Batch, counted: Sequence[int], function: Callable, config: Con
     values = function(rewards.reshape(-1, size)).ravel()
     for index in counted:
         batch.advantage[batch.spans[index]] = batch.episodes[index].advantage = float(values[index])
-    for group in sorted({index // size for index in counted}) if grpo.step_weight else ():
+    for group in sorted({index // size for index in counted}) if config.step_weight else ():
         members = [index for index in counted if index // size == group]
         episodes = [batch.episodes[index] for index in members]
         states = [[turn.state_key for turn in episode.turns] for episode in episodes]
@@ -67,7 +67,7 @@ def assign(batch: Batch, counted: Sequence[int], function: Callable, config: Con
             [_turn_rewards(episode) for episode in episodes], states, grpo.discount
         )
         for (_, span), value in zip(batch.turns(members), np.concatenate(steps), strict=True):
-            batch.advantage[span] += grpo.step_weight * value
+            batch.advantage[span] += config.step_weight * value
 
 
 def _turn_rewards(episode: Episode) -> list[float]:

@@ -40,13 +40,19 @@ def location(name: str) -> epath.Path:
 def write(name: str, episodes: Callable[[], Iterable[Episode]]) -> None:
     """Replaces the set. The episodes are streamed, so they need not fit in memory."""
     path = location(name)
+    if not name.startswith(_TFDS):
+        return write_lines(path, (storage.json_line(episode.to_record()) for episode in episodes()))
     with storage.writing(path):
-        if name.startswith(_TFDS):
-            return _write_tfds(path, episodes)
+        _write_tfds(path, episodes)
+
+
+def write_lines(path: epath.Path, lines: Iterable[str]) -> None:
+    """Readers see the old file or the new one."""
+    with storage.writing(path):
         partial = path if storage.is_remote(path) else path.with_name(f".{path.name}.partial")
         with partial.open("wb") as file:
-            for episode in episodes():
-                file.write(storage.json_line(episode.to_record()).encode())
+            for line in lines:
+                file.write(line.encode())
         if partial != path:
             os.replace(partial, path)
 

@@ -11,6 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from agent_rl import hosts
+from agent_rl.analysis.comparison import COLUMNS, DECISION_COLUMNS
+from agent_rl.analysis.statistics import COSTS
 from agent_rl.episode import Action, Episode
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -22,9 +24,11 @@ def _text(text: str, style: str = "") -> Text:
     return Text(_CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text), style)
 
 
-def _percent(row: dict[str, Any], key: str) -> str:
+def _cell(row: dict[str, Any], key: str) -> str:
     if row.get(key) is None:
         return "-"
+    if key in COSTS:
+        return f"{row[key]:.2f}"
     low, high = row[f"{key}_interval"]
     return f"{100 * row[key]:.0f} ({100 * low:.0f}-{100 * high:.0f})"
 
@@ -77,10 +81,11 @@ class Display:
     def results(self, title: str, rows: Sequence[dict[str, Any]]) -> None:
         table = Table(title=_text(title), title_justify="left", box=box.SIMPLE_HEAD)
         table.add_column("Stage")
-        for header in ("Step", "Temp.", "Success", "Completion", "Loop rate"):
+        columns = DECISION_COLUMNS if any("executor_calls" in row for row in rows) else COLUMNS
+        for header in ("Step", "Temp.", *columns.values()):
             table.add_column(header, justify="right")
         for row in rows:
-            shares = (_percent(row, key) for key in ("success", "completion", "loop_rate"))
+            shares = (_cell(row, key) for key in columns)
             table.add_row(row["stage"], str(row["step"]), f"{row['temperature']:g}", *shares)
         self._console.print(table)
 

@@ -46,7 +46,7 @@ def make_objective(config: Config) -> update.Objective:
 def snapshots(config: Config) -> tuple[str, ...]:
     """The copies of the weights that the method needs. A teacher synchronised each step is none."""
     lags = config.has_teacher and config.method != "opd" and config.teacher.sync_every != 1
-    return ("teacher",) * lags + ("reference",) * (config.grpo.kl > 0 and config.method != "sft")
+    return ("teacher",) * lags + ("reference",) * (config.kl_weight > 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +99,7 @@ class Learner:
         opening: Callable | None = None,
     ) -> np.ndarray:
         batch, pack_tokens = lesson.batch, self._config.optimizer.pack_tokens
-        segments = batch.segments(indices, opening)
-        return scoring.score(model, segments, batch.length, lesson.temperature, pack_tokens, meter)
+        return batch.logprobs(model, batch.segments(indices, opening), lesson.temperature, pack_tokens, meter)
 
     def learn(
         self, lesson: Lesson, rate: float, step: int, meter: Meter
@@ -133,7 +132,10 @@ class Learner:
         """The summed gradient and loss of these episodes, and their log-probabilities."""
         model, batch = self._model, lesson.batch
         packs = packing.pack(
-            batch.segments(trained), scoring.batch_rows(model.mesh), self._config.optimizer.pack_tokens
+            batch.segments(trained),
+            scoring.batch_rows(model.mesh),
+            self._config.optimizer.pack_tokens,
+            batch.room,
         )
         values, results = [], []
         with jax.set_mesh(model.mesh):
@@ -147,6 +149,7 @@ class Learner:
                     *scoring.split_rows(arrays, model.mesh),
                     update.Weights(*np.float32(lesson.weights)),  # type: ignore
                     np.float32(lesson.temperature),
+                    scoring.split_rows(batch.option_signals(packed.origins), model.mesh),
                     arch=model.architecture,
                     dtype=model.dtype,
                     remat=self._config.model.remat,
@@ -155,7 +158,8 @@ class Learner:
                 # Waiting keeps one micro-batch's activations in memory, however many are queued.
                 values.append(float(value))
                 results.append((packed.origins, logp))
-                meter.count(model.architecture, packed.tokens, packed.targets, 2 if self.frozen else 3)
+                passes, slots = 2 if self.frozen else 3, packed.pack.tokens.size
+                meter.count(model.architecture, packed.tokens, packed.targets, passes, slots)
         return total, math.fsum(values), scoring.unpack(results, batch.length)
 
     def _minibatches(self, lesson: Lesson, step: int) -> list[Sequence[int]]:

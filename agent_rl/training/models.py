@@ -27,7 +27,7 @@ from agent_rl.model import (
     read_architecture,
     shardings,
 )
-from agent_rl.training import folder, storage
+from agent_rl.training import folder, hints, storage
 from agent_rl.training.checkpoints import BASE, Checkpoints, Mark
 
 
@@ -39,6 +39,17 @@ def description(name: epath.PathLike) -> epath.Path:
     """The folder with a model's `config.json` and tokenizer. Its weights are not downloaded."""
     path = storage.absolute(name)
     return path / "model" if folder.is_run(path) else locate(name, weights=False)
+
+
+def check_fit(name: str, described: epath.Path, config: Config, mesh: Mesh) -> None:
+    """Refuses a model that the mesh cannot split, or whose context is below the token cap."""
+    arch = read_architecture(described)
+    check_mesh(arch, mesh)
+    keys, needed = "rollout.max_tokens", config.rollout.max_tokens
+    if hints.in_use(config) or config.sft.skill_share:
+        keys, needed = f"{keys} + teacher.max_hint_tokens", needed + config.teacher.max_hint_tokens
+    if needed > arch.context:
+        raise UsageError(f"{keys} is {needed}, but the context of {name} is {arch.context} tokens. Lower it.")
 
 
 def load_model(

@@ -76,7 +76,7 @@ class OnPolicy:
                 self._skills_row = self._library.collect(step)
         self._groups = self._play(step, meter)
 
-        batch = Batch([episode for group in self._groups for episode in group.episodes])
+        batch = self._batch([episode for group in self._groups for episode in group.episodes])
         groups = [group for group in self._groups for _ in group.episodes]
         counted = [
             index
@@ -88,20 +88,18 @@ class OnPolicy:
         interval = self._pooled_lift()[1]
         gated = config.skills.lift_gate and interval is not None and interval[1] < 0
         weights = Weights(
-            0.0, config.policy_weight, 0.0 if gated else config.teacher_weight, config.grpo.kl, 1.0
+            0.0, config.policy_weight, 0.0 if gated else config.teacher_weight, config.kl_weight, 1.0
         )
         # Without weight the teacher only measures its lift, which is 0 in a flat group.
         graded = [i for i in counted if self._teaches(groups[i]) and (weights.teacher or not groups[i].flat)]
-        everywhere = config.grpo.kl or config.losses
+        everywhere = config.kl_weight or config.losses
         trained = [i for i in counted if everywhere or i in graded or batch.advantage[batch.spans[i]].any()]
         lesson = Lesson(batch, weights, config.rollout.temperature, counted, trained)
 
         with meter.timing("teacher"):
             self._grade(lesson, graded, meter)
-            if config.grpo.kl:
-                batch.reference_logp = learner.score(
-                    learner.model(learner.state["reference"]), lesson, trained, meter
-                )
+            if config.kl_weight:
+                self._refer(lesson, meter)
         return lesson
 
     def review(self, lesson: Lesson, before: np.ndarray, step: int) -> dict[str, Any]:
@@ -193,8 +191,7 @@ class OnPolicy:
             for group, task in enumerate(tasks)
             for sibling in range(size)
         ]
-        model = self._teacher() if config.teacher.acts else self._learner.model()
-        episodes = actor.play(self._world.arena, jobs, model, self._chat, config, meter, spare)
+        episodes = self._episodes(jobs, step, meter, spare)
         groups = []
         for number, (skill, text) in enumerate(zip(skills, texts, strict=True)):
             siblings = episodes[number * size : (number + 1) * size]
@@ -202,6 +199,18 @@ class OnPolicy:
                 episode.teacher_text = text or None
             groups.append(Group(siblings, skill, text, credit.is_flat(siblings, config)))
         return groups
+
+    def _episodes(self, jobs: Sequence[Job], step: int, meter: Meter, spare: bool) -> list[Episode]:
+        model = self._teacher() if self._config.teacher.acts else self._learner.model()
+        return actor.play(self._world.arena, jobs, model, self._chat, self._config, meter, spare)
+
+    def _batch(self, episodes: Sequence[Episode]) -> Batch:
+        return Batch(episodes)
+
+    def _refer(self, lesson: Lesson, meter: Meter) -> None:
+        """The weights that the stage began with score the actions."""
+        reference = self._learner.model(self._learner.state["reference"])
+        lesson.batch.reference_logp = self._learner.score(reference, lesson, lesson.trained, meter)
 
     def _grade(self, lesson: Lesson, graded: Sequence[int], meter: Meter) -> None:
         """The teacher scores the episodes' own tokens, with its hint put before the prompt."""

@@ -61,8 +61,13 @@ def buckets(pack_tokens: int, longest: int) -> list[int]:
     return sorted({-(-size // block_size(size)) * block_size(size) for size in sizes})
 
 
-def pack(segments: Sequence[Segment], rows: int, pack_tokens: int) -> Iterator[Packed]:
-    """Micro-batches of `rows` rows. The last takes the smallest bucket that holds what is left."""
+def pack(
+    segments: Sequence[Segment], rows: int, pack_tokens: int, room: float = ENTRIES_PER_TOKEN
+) -> Iterator[Packed]:
+    """Micro-batches of `rows` rows, with `room` entries for each token.
+
+    The last takes the smallest bucket that holds what is left.
+    """
     ordered = sorted(segments, key=lambda segment: segment.ids[:-1].tobytes())
     # A segment's last token is only predicted, so it takes no place in the tree.
     shared = [0, *(common_prefix(a.ids[:-1], b.ids[:-1]) for a, b in zip(ordered, ordered[1:], strict=False))]
@@ -72,37 +77,39 @@ def pack(segments: Sequence[Segment], rows: int, pack_tokens: int) -> Iterator[P
         for size in sizes:
             cuts = [start]
             for _ in range(rows):
-                cuts.append(_row_end(ordered, shared, cuts[-1], size))
+                cuts.append(_row_end(ordered, shared, cuts[-1], size, room))
             if cuts[-1] == len(ordered):
                 break
-        yield _lay_out([(ordered[a:b], shared[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)], size)
+        yield _lay_out(
+            [(ordered[a:b], shared[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)], size, room
+        )
         start = cuts[-1]
 
 
-def empty_pack(rows: int, size: int) -> Pack:
+def empty_pack(rows: int, size: int, room: float = ENTRIES_PER_TOKEN) -> Pack:
     """A micro-batch of padding, each token of which sees only itself."""
-    block, entries = block_size(size), ENTRIES_PER_TOKEN * size
+    block, entries = block_size(size), int(room * size)
     keys = np.full((rows, size // block, size), size, np.int32)
     keys[..., :block] = np.arange(size).reshape(-1, block)
     ends = np.tile(np.arange(1, size + 1, dtype=np.int32), (rows, 1))
     tokens, positions = np.zeros((2, rows, size), np.int32)
     nodes, target_tokens, places = np.zeros((3, rows, entries), np.int32)
     targets = Targets(nodes, target_tokens, np.zeros(rows, np.int32))  # type: ignore
-    return Pack(tokens, Tree(positions, ends, keys, np.ones(rows, np.int32)), targets, places)  # type: ignore
+    return Pack(tokens, Tree(positions, ends, keys), targets, places)  # type: ignore
 
 
-def _row_end(segments: Sequence[Segment], shared: Sequence[int], start: int, size: int) -> int:
+def _row_end(segments: Sequence[Segment], shared: Sequence[int], start: int, size: int, room: float) -> int:
     tokens = entries = 0
     for index in range(start, len(segments)):
         tokens += len(segments[index].ids) - 1 - (shared[index] if index > start else 0)
         entries += len(segments[index].actions)
-        if tokens > size or entries > ENTRIES_PER_TOKEN * size:
+        if tokens > size or entries > room * size:
             return index
     return len(segments)
 
 
-def _lay_out(rows: Sequence[tuple[Sequence[Segment], Sequence[int]]], size: int) -> Packed:
-    result = empty_pack(len(rows), size)
+def _lay_out(rows: Sequence[tuple[Sequence[Segment], Sequence[int]]], size: int, room: float) -> Packed:
+    result = empty_pack(len(rows), size, room)
     tree, targets, block = result.tree, result.targets, block_size(size)
     origins = np.full(result.entries.shape, -1)
     tokens = 0
@@ -126,7 +133,6 @@ def _lay_out(rows: Sequence[tuple[Sequence[Segment], Sequence[int]]], size: int)
         for index, first in enumerate(range(0, used, block)):
             ancestors = np.flatnonzero(tree.ends[row, :first] > first)
             tree.keys[row, index, block : block + len(ancestors)] = ancestors
-            tree.reads[row] = max(tree.reads[row], 1 - -len(ancestors) // block)
         tokens += used
     count = int(targets.count.sum())
     targets.count[:] = targets.count.max()

@@ -71,7 +71,7 @@ def _arithmetic(plan: Plan) -> Iterator[str]:
     )
     parts = {
         "sampling": (teacher if config.teacher.acts else student) * (config.method != "sft"),
-        "scoring": teacher * config.has_teacher + student * (config.grpo.kl > 0),
+        "scoring": teacher * config.has_teacher + student * (config.kl_weight > 0),
         "update": student * (2 if config.model.lora_rank else 3) * config.optimizer.epochs,
     }
     episodes = config.sft.batch_size if config.method == "sft" else rollout.tasks * rollout.group_size

@@ -5,10 +5,12 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from jax.sharding import Mesh
+
 from agent_rl import hosts, runtime
 from agent_rl.chat import Chat
 from agent_rl.config import SCRATCH, Config
-from agent_rl.endpoint import Endpoint, EndpointError
+from agent_rl.endpoint import Endpoint
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.model import Model, make_mesh
@@ -17,7 +19,7 @@ from agent_rl.rollout.policies import ExpertPolicy, Job, Policy
 from agent_rl.rollout.remote import EndpointPolicy
 from agent_rl.training import actor, folder, models, storage
 from agent_rl.training.checkpoints import Checkpoints
-from agent_rl.training.setup import check_fit
+from agent_rl.training.evaluation import Result, summarized
 from agent_rl.training.world import World
 
 
@@ -47,46 +49,51 @@ class Player:
         return names.get(self.policy, "the expert")
 
     @contextlib.contextmanager
-    def world(self, split: str) -> Iterator[World]:
-        with hosts.together(), contextlib.closing(World(self.config, splits=[split])) as world:
+    def world(self, *splits: str) -> Iterator[World]:
+        with hosts.together(), contextlib.closing(World(self.config, splits=splits)) as world:
             yield world
+
+    def evaluate(self, split: str, ready: Callable[[], None]) -> Result:
+        """Plays a split at each of `eval.temperatures`. `ready` is called once all is loaded."""
+        with self.world(split) as world, self.playing(world) as play:
+            ready()
+            jobs = actor.evaluation_jobs(world.tasks[split], self.config.eval.temperatures, self.config)
+            return summarized(world, jobs, play(jobs))
 
     @contextlib.contextmanager
     def playing(self, world: World) -> Iterator[Callable[[Sequence[Job]], list[Episode]]]:
         """A function that plays jobs in `world`."""
         if self.policy == "model":
-            model, chat = self._load(world)
+            world.check_prompts(chat := self.chat(self.config.model.thinking))
+            model = self.model()
             yield lambda jobs: actor.play(world.arena, jobs, model, chat, self.config)
             return
         with contextlib.ExitStack() as stack:
             policy: Policy = ExpertPolicy()
             if self.policy == "endpoint":
                 endpoint = stack.enter_context(contextlib.closing(Endpoint(self.config.endpoint)))
-                _check_answers(endpoint)
+                endpoint.check()
                 policy = EndpointPolicy(endpoint, self.config.rollout)
             elif not world.arena.has_expert():
                 env = self.config.env.harness or self.config.env.name
                 raise UsageError(f"{env} has no expert() method. Choose another --policy.")
             yield functools.partial(world.arena.play, policy=policy)
 
-    def _load(self, world: World) -> tuple[Model, Chat]:
-        config, name = self.config, self.config.model.name
-        mesh, dtype = make_mesh(**dataclasses.asdict(config.mesh)), models.compute_dtype(config)
-        described = models.description(name)
-        chat = Chat.load(described, config.model.thinking)
-        check_fit(name, described, config, mesh)
-        world.check_prompts(chat)
+    def mesh(self) -> Mesh:
+        return make_mesh(**dataclasses.asdict(self.config.mesh))
+
+    def chat(self, thinking: bool | None) -> Chat:
+        """Also refuses a model that does not fit the config."""
+        name = self.config.model.name
+        chat = Chat.load(described := models.description(name), thinking)
+        models.check_fit(name, described, self.config, self.mesh())
+        return chat
+
+    def model(self) -> Model:
+        dtype = models.compute_dtype(self.config)
         if self.run and self._mark:  # With the weights as stored, it repeats the run's own test exactly.
-            return models.restored(self.run, self._mark, mesh, dtype), chat
-        return models.load_model(name, dtype, mesh=mesh), chat
-
-
-def _check_answers(endpoint: Endpoint) -> None:
-    """A wrong address, key or model shows after one request, and not after those of every episode."""
-    try:
-        endpoint.submit([{"role": "user", "content": "Say OK."}], max_tokens=16, temperature=1.0).result()
-    except EndpointError as error:
-        raise UsageError(f"The endpoint does not work: {error}.") from None
+            return models.restored(self.run, self._mark, self.mesh(), dtype)
+        return models.load_model(self.config.model.name, dtype, mesh=self.mesh())
 
 
 def warnings(episodes: Sequence[Episode], config: Config) -> Iterator[str]:

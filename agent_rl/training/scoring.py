@@ -50,9 +50,9 @@ def split_rows(arrays: Any, mesh: Mesh) -> Any:
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays)
 
 
-def unpack(results: Sequence[tuple[np.ndarray, Array]], length: int) -> np.ndarray:
+def unpack(results: Sequence[tuple[np.ndarray, Array]], shape: int | tuple[int, int]) -> np.ndarray:
     """Entries back in the order of the step's action tokens, from each pack's origins and values."""
-    flat = np.full(length, np.nan, np.float32)
+    flat = np.full(shape, np.nan, np.float32)
     for origins, values in results:
         flat[origins[origins >= 0]] = np.asarray(values)[origins >= 0]
     return flat
@@ -75,7 +75,7 @@ def score(
                 model.variables, pack, np.float32(temperature), arch=model.architecture, dtype=model.dtype
             )
             results.append((packed.origins, values))
-            meter.count(model.architecture, packed.tokens, packed.targets)
+            meter.count(model.architecture, packed.tokens, packed.targets, slots=packed.pack.tokens.size)
     return unpack(results, length)
 
 

@@ -1,13 +1,15 @@
 """Describes a small model from scratch, with a vocabulary trained on the environment's text."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from etils import epath
 
 from agent_rl.chat import compact_texts, train_tokenizer
 from agent_rl.config import Config
-from agent_rl.episode import Episode
+from agent_rl.decisions.menu import WHICH_TOOL
+from agent_rl.decisions.prompts import option_text, vocabulary_texts
+from agent_rl.episode import Decision, Episode
 from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.skills import builtin
 from agent_rl.skills.skill import Skill
@@ -18,12 +20,24 @@ _CONTEXT = 32768
 
 
 def describe_scratch(config: Config, world: World, recorded: Sequence[Episode], folder: epath.Path) -> None:
+    """Writes a model's description, with a vocabulary for its episodes."""
+    _describe(config, _texts(config, world, recorded), (), folder)
+
+
+def describe_scratch_chooser(config: Config, decisions: Sequence[Decision], folder: epath.Path) -> None:
+    """The same for a chooser. A tool is one token, so that the commonest prompts are short."""
+    tools = dict.fromkeys(option for d in decisions if d.question == WHICH_TOOL for option in d.options)
+    words = [word for tool in tools for word in (option_text(tool), f" {tool}")]
+    _describe(config, vocabulary_texts(decisions), words[: config.model.scratch.vocab_size // 8], folder)
+
+
+def _describe(config: Config, texts: Iterable[str], words: Sequence[str], folder: epath.Path) -> None:
     """Writes a tokenizer and a `config.json`, as a Llama checkpoint without weights would have them."""
     shape = config.model.scratch
     settings = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": train_tokenizer(_texts(config, world, recorded), shape.vocab_size, folder),
+        "vocab_size": train_tokenizer(texts, shape.vocab_size, folder, words),
         "hidden_size": shape.width,
         "intermediate_size": shape.mlp_width,
         "num_hidden_layers": shape.layers,

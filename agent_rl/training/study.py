@@ -21,9 +21,11 @@ from agent_rl.skills.skill import read_skills
 from agent_rl.studies import Study
 from agent_rl.training import folder, hints, models, storage
 from agent_rl.training.checkpoints import Checkpoints
+from agent_rl.training.choosing.rig import local_models
 from agent_rl.training.display import Display
+from agent_rl.training.models import check_fit
 from agent_rl.training.run import train
-from agent_rl.training.setup import check_fit, check_teacher
+from agent_rl.training.setup import check_teacher
 
 SHARED = ".shared"
 _COPYING = ".copying"
@@ -88,6 +90,9 @@ def _check_inputs(config: Config, earlier: set[epath.Path], begun: bool) -> None
     if config.method == "opd" and teacher and not is_awaited(teacher):
         check_teacher(teacher, config, student, mesh)
         _check_weights(teacher)
+    for name in local_models(config) if config.decides else ():
+        if not is_awaited(name):
+            _check_weights(name)
     if config.method == "skill_sd":
         if skills.writer == "local" and skills.writer_model and not is_awaited(skills.writer_model):
             _check_weights(skills.writer_model)
@@ -111,6 +116,9 @@ def shared_config(config: Config) -> Config:
         values = {key: getattr(getattr(default, section), key) for key in keys}
         return {section: replace(getattr(config, section), **values)}
 
+    if config.decides:  # Its warm start plays too, so more keys matter.
+        unshared = reset("optimizer", "learning_rate", "minibatches", "epochs") | reset("eval", "every")
+        return replace(config, method="decision_sft", steps=0, profile=False, grpo=default.grpo, **unshared)
     # A sampler with room for hints has other shapes, which round differently.
     hinted = hints.shown_to_actor(config)
     # A vocabulary from scratch is trained on `sft.data` if any stage reads that.
@@ -156,7 +164,7 @@ def _branch(source: epath.Path, target: epath.Path, config: Config) -> None:
         if target.exists():
             target.rmtree()
         storage.replace(target / _COPYING, "")
-        for name in ("model", "episodes", "checkpoints", "metrics.jsonl", "evals.jsonl"):
+        for name in ("model", "episodes", "decisions", "checkpoints", "metrics.jsonl", "evals.jsonl"):
             if (source / name).exists():
                 _copy(source / name, target / name, link=name == "checkpoints")
         header = folder.read_header(source) | {"config": dataclasses.asdict(config)}

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from agent_rl import losses
 from agent_rl.config import GrpoConfig, OptimizerConfig
 from agent_rl.model import Architecture, Variables, shardings
+from agent_rl.training.options import Options, pack_option_logprobs
 from agent_rl.training.packing import Pack
 from agent_rl.training.scoring import pack_logprobs
 
@@ -35,6 +36,8 @@ class Weights(NamedTuple):
     teacher: Any = 0.0
     reference: Any = 0.0
     extra: Any = 0.0
+    brier: Any = 0.0
+    """Of a decision's Brier term, within its likelihood term."""
 
 
 def token_loss(tokens: losses.Tokens, weights: Weights, objective: Objective) -> losses.PerToken:
@@ -84,6 +87,23 @@ def masked_loss(
     return jnp.sum(jnp.where(mask, token_loss(tokens, weights, objective), 0))
 
 
+def decision_loss(
+    option_logp: losses.PerOption,
+    options: Options,
+    signals: losses.Tokens,
+    mask: Bool[Array, "*tokens"],
+    weights: Weights,
+    objective: Objective,
+) -> tuple[Float[Array, ""], losses.PerToken]:
+    """The summed loss, and each answer's log-probability. The likelihood and the KL are sums over options."""
+    logp = jnp.take_along_axis(option_logp, options.chosen[..., None], axis=-1)[..., 0]
+    reference = jnp.where(mask[..., None], options.reference_logp, 0)
+    exact = weights.likelihood * losses.option_loss(option_logp, options.target, weights.brier)
+    exact += weights.reference * losses.option_kl(option_logp, reference)
+    sampled = masked_loss(logp, signals, mask, weights._replace(likelihood=0.0, reference=0.0), objective)
+    return sampled + jnp.sum(jnp.where(mask, exact, 0)), logp
+
+
 def _training_layout(tree: Any) -> Any:
     mesh: Any = jax.sharding.get_abstract_mesh()
     return jax.lax.with_sharding_constraint(tree, shardings(tree, mesh, "training"))
@@ -101,6 +121,7 @@ def accumulate(
     mask: Bool[Array, "rows entries"],
     weights: Weights,
     temperature: Array,
+    options: Options | None = None,
     *,
     arch: Architecture,
     dtype: str,
@@ -110,6 +131,10 @@ def accumulate(
     """Adds a micro-batch's gradient. Also returns its summed loss and its log-probabilities."""
 
     def loss(trainable: Variables) -> tuple[Array, Array]:
+        if options is not None:
+            inputs = (pack, options.letters, options.counts, temperature, arch, dtype, remat)
+            option_logp = pack_option_logprobs(frozen | trainable, *inputs)
+            return decision_loss(option_logp, options, signals, mask, weights, objective)
         logp = pack_logprobs(frozen | trainable, pack, temperature, arch, dtype, remat)
         return masked_loss(logp, signals, mask, weights, objective), logp
 

@@ -87,10 +87,14 @@ class World:
             with contextlib.closing(self.arena.runner.open()) as session, contextlib.suppress(EnvError):
                 yield task, session.call("reset", task).result()
 
-    def check_prompts(self, chat: Chat) -> None:
-        """Refuses a prompt past the token cap. It tries the task with the most data in each split."""
+    def largest_openings(self) -> list[tuple[Task, Start]]:
+        """Those of the task with the most data in each split."""
         largest = [max(tasks, key=lambda task: len(str(task.data))) for tasks in self.tasks.values() if tasks]
-        for task, start in self.openings(largest):
+        return list(self.openings(largest))
+
+    def check_prompts(self, chat: Chat) -> None:
+        """Refuses a prompt past the token cap."""
+        for task, start in self.largest_openings():
             ids, _ = chat.transcript(start.tools).prompt(start.messages)
             if len(ids) >= self._config.rollout.max_tokens:
                 raise UsageError(f"In task {task.id!r} {too_long(len(ids), self._config.rollout)}.")

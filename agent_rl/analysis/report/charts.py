@@ -42,6 +42,8 @@ class Chart:
     y: Axis
     window: int
     """How many logged steps each point is the mean of."""
+    x_title: str = "step"
+    diagonal: bool = False
 
 
 def chart(

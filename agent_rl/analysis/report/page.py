@@ -11,6 +11,7 @@ from etils import epath
 
 from agent_rl.analysis.comparison import Comparison, Result, compare, stage_gains, stage_means
 from agent_rl.analysis.report.charts import Axis
+from agent_rl.analysis.report.decisions import decision_charts, decision_table
 from agent_rl.analysis.report.figures import Arms, training_charts, validation_charts
 from agent_rl.analysis.report.viewer import clip, sample_episodes
 from agent_rl.analysis.runs import Run, load_arms, number
@@ -19,7 +20,11 @@ from agent_rl.errors import UsageError
 MAX_ARMS = 24
 MAX_SKILLS = 300
 MAX_FAULTS = 10
-_EARLIER_STAGES = {"base": "Before training", "warm_start": "After the warm start"}
+_EARLIER_STAGES = {
+    "executor": "The executor alone",
+    "base": "Before training",
+    "warm_start": "After the warm start",
+}
 _LOOP_KINDS = {"loop_rate": "Call loops", "cycle_rate": "Cycles", "text_loop_rate": "Text loops"}
 
 
@@ -71,6 +76,8 @@ def _render(arms: Arms, comparison: Comparison) -> str:
         validation=validation_charts(arms),
         training=training,
         others=others,
+        decisions=decision_table(arms),
+        decision_charts=decision_charts(arms),
         banks=banks,
         samples=samples,
         differing={key: values for key, values in settings.items() if len(set(values)) > 1},

@@ -36,7 +36,7 @@ function token(text, gap) {
   return node;
 }
 
-function messageNode({ role, pieces, gaps, fold }) {
+function messageNode({ role, actor, pieces, gaps, fold }) {
   const nodes = pieces.map((text, index) => token(text, gaps?.[index]));
   if (fold) {
     const [first, last, repeats] = fold;
@@ -45,7 +45,7 @@ function messageNode({ role, pieces, gaps, fold }) {
     button.onclick = () => button.replaceWith(...hidden);
   }
   const className = role === "assistant" ? "message assistant" : "message";
-  return element("div", className, element("div", "role", role), element("pre", "", ...nodes));
+  return element("div", className, element("div", "role", actor ?? role), element("pre", "", ...nodes));
 }
 
 function transcript({ messages, folds }) {

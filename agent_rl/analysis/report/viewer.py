@@ -94,6 +94,8 @@ def _message(message: Message, turn: Turn | None) -> dict[str, Any]:
     if message["role"] != "assistant":
         return {"role": message["role"], "pieces": [clip(message.get("content"))]}
     view: dict[str, Any] = {"role": "assistant"}
+    if turn and turn.actor in ("executor", "script"):
+        view["actor"] = turn.actor
     if turn and turn.pieces and len(turn.pieces) == len(turn.teacher_gaps):
         pieces = turn.pieces[:MAX_TOKENS]
         view["gaps"] = [number(gap) and round(gap, 3) for gap in turn.teacher_gaps[:MAX_TOKENS]]

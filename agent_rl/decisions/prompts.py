@@ -1,0 +1,66 @@
+"""A decision as a prompt: the state, the question, and each option followed by its letter."""
+
+import functools
+import os
+import string
+from collections.abc import Iterable, Iterator
+
+from agent_rl.chat import Chat
+from agent_rl.episode import Decision
+from agent_rl.errors import UsageError
+
+LETTERS = string.ascii_uppercase + string.ascii_lowercase
+INSTRUCTION = "Answer with the letter after the best option.\n"
+_CACHED_TEXTS = 2**14
+
+
+def option_text(option: str) -> str:
+    """What comes before a letter. In this order, the letter's position has already seen its option."""
+    return f" {option}="
+
+
+def _parts(decision: Decision) -> list[str]:
+    return [INSTRUCTION, decision.state, f"\n{decision.question}", *map(option_text, decision.options)]
+
+
+def prompt_text(decision: Decision) -> str:
+    """The user's message, for a model whose tokenizer is not at hand."""
+    parts = _parts(decision)
+    return "".join([*parts[:3], *(text + letter for text, letter in zip(parts[3:], LETTERS, strict=False))])
+
+
+def vocabulary_texts(decisions: Iterable[Decision]) -> Iterator[str]:
+    """What a vocabulary from scratch is trained on."""
+    return (part for decision in decisions for part in _parts(decision))
+
+
+class Prompts:
+    """The ids of prompts of at most `max_tokens`. The answer is the first token of the reply.
+
+    Each part is encoded alone, so a letter is the same token in the prompt as in the answer.
+    """
+
+    def __init__(self, chat: Chat, name: str, max_tokens: int):
+        self.max_tokens = max_tokens
+        self._encode = functools.lru_cache(_CACHED_TEXTS)(chat.encode_text)
+        encoded = {letter: chat.encode_text(letter) for letter in LETTERS}
+        self.letters = [
+            ids[0] for letter, ids in encoded.items() if len(ids) == 1 and chat.decode(ids) == letter
+        ]
+        """The letters that are one token each. A knockout makes up for any others."""
+        if len(self.letters) < 2:
+            raise UsageError(
+                f"The tokenizer of {name} has no single tokens for the letters A to Z and a to z, so one "
+                "forward pass cannot score options. Choose another model."
+            )
+        first, second = (chat.transcript().prompt([{"role": "user", "content": text}])[0] for text in "xy")
+        self._head = os.path.commonprefix([first, second])  # type: ignore[type-var]
+        self._tail = os.path.commonprefix([first[::-1], second[::-1]])[::-1]  # type: ignore[type-var]
+
+    def ids(self, decision: Decision) -> list[int] | None:
+        """None if the prompt is too long. There must be a letter for each option."""
+        instruction, state, question, *options = map(self._encode, _parts(decision))
+        ids = [*self._head, *instruction, *state, *question]
+        for option, letter in zip(options, self.letters[: len(options)], strict=True):
+            ids += [*option, letter]
+        return [*ids, *self._tail] if len(ids) + len(self._tail) <= self.max_tokens else None

@@ -1,0 +1,49 @@
+"""Plays held-out tasks for the loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agent_rl.chat import Chat
+from agent_rl.config import Config
+from agent_rl.episode import Episode
+from agent_rl.model import Model
+from agent_rl.rollout.policies import Job
+from agent_rl.training import actor
+from agent_rl.training.checkpoints import Mark
+from agent_rl.training.folder import Row
+from agent_rl.training.world import World
+
+Result = tuple[list[Row], list[tuple[float, Episode]]]
+"""A row for each temperature, and each episode with its temperature."""
+
+
+def summarized(world: World, jobs: Sequence[Job], episodes: Sequence[Episode]) -> Result:
+    played = [(job.temperature, episode) for job, episode in zip(jobs, episodes, strict=True)]
+    rows = [
+        {"temperature": temperature, **world.summarize([e for t, e in played if t == temperature])}
+        for temperature in dict.fromkeys(job.temperature for job in jobs)
+    ]
+    return rows, played
+
+
+class Evaluator:
+    """For a student that writes its own actions."""
+
+    ranks = ("success", "reward")
+    """What checkpoints are ranked by."""
+
+    def __init__(self, config: Config, world: World, chat: Chat):
+        self._config, self._world, self._chat = config, world, chat
+
+    def baselines(self) -> dict[str, Callable[[str, Sequence[float]], Result]]:
+        """Who else is tested before training, by stage."""
+        return {}
+
+    def evaluate(self, model: Model, mark: Mark, split: str, temperatures: Sequence[float]) -> Result:
+        world = self._world
+        jobs = actor.evaluation_jobs(world.tasks[split], temperatures, self._config)
+        return summarized(world, jobs, actor.play(world.arena, jobs, model, self._chat, self._config))
+
+    def fitted(self, model: Model, mark: Mark) -> dict[str, Any]:
+        """What is fitted on validation tasks, and stored with the checkpoint."""
+        return {}

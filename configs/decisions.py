@@ -1,0 +1,23 @@
+"""A small chooser from scratch takes the desk's decisions from a scripted executor. It is sized for a CPU."""
+
+from ml_collections import ConfigDict
+
+import agent_rl
+
+
+def get_config() -> ConfigDict:
+    config = agent_rl.default_config()
+    config.method = "decision_grpo"
+    config.steps = 20
+    config.model.update(name="scratch", dtype="float32", remat="none")
+    config.model.scratch.update(width=64, mlp_width=128, layers=3, heads=4, kv_heads=4, vocab_size=768)
+    config.env.name = "desk"
+    # The desk reads no final text, so finishing needs no executor.
+    config.decision.update(executor="scripted", error_rate=0.02, finish_reply="Done.", call_price=0.005)
+    config.decision.update(states=4096, rounds=4, round_steps=800, batch_size=32, ordered_steps=150)
+    config.warm_start.update(steps=3200, learning_rate=2e-3)
+    config.rollout.update(tasks=8, group_size=8, max_turns=10, max_tokens=512, concurrency=128)
+    config.optimizer.update(learning_rate=5e-5, warmup_steps=10, schedule="cosine", pack_tokens=1024)
+    config.eval.update(every=10, validation_tasks=128, test_tasks=256, temperatures=(0.0,))
+    config.records.checkpoint_every = 400
+    return config
