@@ -76,9 +76,14 @@ def _own_episode(record: Mapping[str, Any]) -> Episode:
             texts += [message["role"], message.get("reasoning_content") or ""]
             for call in message.get("tool_calls") or ():
                 texts += [call["function"]["name"], call["function"]["arguments"]]
+        for turn in episode.turns:
+            texts += turn.pieces
+            if not isinstance(turn.pieces, list) or not isinstance(turn.teacher_gaps, list):
+                raise TypeError("a turn's pieces and teacher_gaps must be lists")
         "".join(texts)  # Raises unless all are text.
-        math.fsum([episode.reward, episode.success, episode.completion, *episode.metrics.values()])
-    except (KeyError, TypeError, AttributeError) as error:
+        numbers = [episode.sibling, episode.reward, episode.success, episode.completion]
+        math.fsum([*numbers, *episode.metrics.values()])
+    except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"a damaged agent_rl episode ({type(error).__name__}: {error})") from error
     if len(episode.turns) > sum(message["role"] == "assistant" for message in episode.messages):
         raise ValueError("a damaged agent_rl episode (more turns than replies)")

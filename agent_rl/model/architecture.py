@@ -8,6 +8,8 @@ from agent_rl.errors import UsageError
 from agent_rl.model.rope import Rope
 
 NO_WINDOW = 2**30
+_MAX_SIZES = {"num_hidden_layers": 1024, "head_dim": 4096}
+"""Reading a config takes time in proportion to these. Other sizes need only fit in 32 bits."""
 
 # A config.json may leave out any key that has its family's default value in transformers.
 _LLAMA: dict[str, Any] = {
@@ -122,7 +124,7 @@ class Architecture:
             raise
         except KeyError as error:
             raise UsageError(f"config.json lacks the setting {error}. Restore the original file.") from None
-        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise UsageError(
                 f"config.json has a malformed value ({error}). Restore the original file."
             ) from None
@@ -148,6 +150,10 @@ def _read(family: str, config: dict[str, Any]) -> Architecture:
         value = if_null if config[key] is None else config[key]
         if type(value) is not int or value < 1:
             raise UsageError(f"{key} in config.json is {value!r}. Set it to a positive whole number.")
+        if value > (limit := _MAX_SIZES.get(key, 2**31 - 1)):
+            raise UsageError(
+                f"{key} in config.json is over the limit of {limit:,}. Restore the original file."
+            )
         return value
 
     for key in ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window"):

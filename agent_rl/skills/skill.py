@@ -77,8 +77,9 @@ def read_skills(name: str) -> list[Skill]:
         raise UsageError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         document = {"skills": document}
-    if document.get("format_version", FORMAT_VERSION) not in range(FORMAT_VERSION + 1):
-        raise UsageError(f"{name} has format version {document['format_version']}. Upgrade agent_rl.")
+    if (version := document.get("format_version", FORMAT_VERSION)) not in range(FORMAT_VERSION + 1):
+        cure = "Upgrade agent_rl." if type(version) is int else "Write it as a whole number, without quotes."
+        raise UsageError(f"{name} has format version {version!r}. {cure}")
     if not isinstance(document.get("skills"), list):
         raise UsageError(f'{name} must hold a list of skills, or an object with one under "skills".')
     skills = []
