@@ -27,5 +27,5 @@ def start() -> None:
 
 def _keep_freed_memory() -> None:
     """Otherwise each large array is faulted in anew, which takes a fifth of an update on a CPU."""
-    for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+    for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
         ctypes.CDLL(None).mallopt(setting, value)

@@ -6,8 +6,9 @@ from agent_rl.model.export import export
 from agent_rl.model.hub import locate, read_architecture
 from agent_rl.model.loading import load_params
 from agent_rl.model.pretrained import DTYPES, Model, load_pretrained
-from agent_rl.model.products import default_dtype, matmul, product
-from agent_rl.model.sharding import BATCH, check_mesh, make_mesh, shardings
+from agent_rl.model.products import default_dtype, matmul, product, vocabulary_product
+from agent_rl.model.sharding import BATCH, check_mesh, device_kind, make_mesh, shardings
+from agent_rl.model.softmax import RunningSoftmax
 from agent_rl.model.variables import abstract_variables, init_lora, init_params
 from agent_rl.model.weights import Variables
 
@@ -19,11 +20,13 @@ __all__ = [
     "Architecture",
     "Attend",
     "Model",
+    "RunningSoftmax",
     "Variables",
     "abstract_variables",
     "check_mesh",
     "default_dtype",
     "export",
+    "device_kind",
     "forward",
     "init_lora",
     "init_params",
@@ -36,4 +39,5 @@ __all__ = [
     "product",
     "read_architecture",
     "shardings",
+    "vocabulary_product",
 ]

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from agent_rl.errors import unknown
 from agent_rl.model.architecture import NO_WINDOW, Architecture
+from agent_rl.model.norm import rms_norm
 from agent_rl.model.products import matmul
 from agent_rl.model.rope import rotate
 from agent_rl.model.sharding import constrain, look_up, split_tokens
@@ -61,7 +62,7 @@ def output_embedding(variables: Variables, arch: Architecture) -> Float[Array, "
 
 def _norm(x: Array, weight: Array, arch: Architecture) -> Array:
     scale = 1 + weight.astype(jnp.float32) if arch.gemma else weight.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + arch.norm_epsilon) * scale
+    return rms_norm(x, scale, arch.norm_epsilon)
 
 
 class Projection(nn.Module):

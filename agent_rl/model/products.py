@@ -32,6 +32,14 @@ def product(subscripts: str, a: Array, b: Array) -> Array:
     )
 
 
+def vocabulary_product(
+    states: Float[Array, "... W"], embedding: Float[Array, "V W"]
+) -> Float[Array, "... V"]:
+    """The logits of a few states. A CPU repacks a product's right operand, so the embedding goes left."""
+    flat = states.reshape(-1, states.shape[-1])
+    return _dot(embedding, flat, (1, 1), embedding.dtype).T.reshape(*states.shape[:-1], -1)
+
+
 def _dot(a: Array, b: Array, axes: tuple[int, int], dtype: DTypeLike) -> Array:
     # Accelerators would otherwise round float32 operands to fewer bits.
     precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None

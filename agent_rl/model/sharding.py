@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from agent_rl.errors import UsageError, unknown
 from agent_rl.model.architecture import Architecture
@@ -45,6 +45,11 @@ def make_mesh(data: int, fsdp: int, tensor: int, devices: Sequence[Any] | None =
     if any(len({device.process_index for device in group}) > 1 for group in grid.reshape(-1, sizes[2])):
         grid = np.array([device for local in by_host for device in local]).reshape(sizes)
     return Mesh(grid, (*BATCH, "tensor"), axis_types=(jax.sharding.AxisType.Auto,) * 3)
+
+
+def device_kind(mesh: AbstractMesh) -> str:
+    """What a program that is being traced will run on, such as `cpu` or `TPU v5 lite`."""
+    return mesh.abstract_device.device_kind if mesh.abstract_device else "cpu"
 
 
 def check_mesh(arch: Architecture, mesh: Mesh) -> None:

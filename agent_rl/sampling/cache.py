@@ -1,6 +1,6 @@
 """The cache on the device, and attention over its pages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import BATCH, Architecture, product
+from agent_rl.model import BATCH, Architecture, RunningSoftmax, device_kind, product
 
 PAGES_PER_READ = 4
 """Attention reads this many pages at a time, and stops after the last that is filled."""
@@ -20,6 +20,7 @@ Cache = tuple[Array, Array]
 _CACHE = P(BATCH, None, "tensor")
 _HEADS = P(BATCH, None, "tensor")
 _FAR = 2**30
+_CPU_QUERIES = 256
 
 
 class Table(NamedTuple):
@@ -27,14 +28,45 @@ class Table(NamedTuple):
 
     pages: Int[Array, "replicas blocks entries"]
     counts: Int[Array, "replicas blocks entries"]
+    first: Int[Array, "replicas blocks"]
+    """The position of the first of their tokens."""
 
 
 class Blocks(NamedTuple):
-    """Tokens of several episodes, gathered into blocks that each belong to one."""
+    """Tokens of several episodes, gathered into blocks whose tokens read the same pages."""
 
     tokens: Int[Array, "replicas blocks queries"]
     places: Int[Array, "replicas tokens"]
     """Each token's index in the flattened blocks."""
+
+
+class _Places(NamedTuple):
+    """The positions of each block's queries and keys, and how many reads reach all that it can see."""
+
+    queries: Int[Array, "*replicas blocks queries"]
+    keys: Int[Array, "*replicas blocks keys"]
+    reads: Int[Array, "*replicas blocks"]
+
+
+class Reader(NamedTuple):
+    """Some of the keys of every token. Without `blocks`, each token is a block of its own."""
+
+    table: Table
+    blocks: Blocks | None
+
+    def into_blocks(self, x: Array) -> Array:
+        return x[:, None] if self.blocks is None else x[self.blocks.tokens]
+
+    def out_of_blocks(self, x: Array) -> Array:
+        return x[:, 0] if self.blocks is None else x.reshape(-1, *x.shape[2:])[self.blocks.places]
+
+    def places(self, positions: Int[Array, "replicas tokens"], size: int) -> _Places:
+        """Worked out once for all layers. Inside them, it would also keep a CPU from vectorising softmax."""
+        queries, counts = jax.vmap(Reader.into_blocks)(self, positions), self.table.counts
+        starts, offsets = self.table.first[..., None] + jnp.cumsum(counts, axis=-1) - counts, jnp.arange(size)
+        keys = jnp.where(offsets < counts[..., None], starts[..., None] + offsets, _FAR)
+        filled = jnp.sum((counts > 0) & (starts <= queries.max(axis=-1, keepdims=True)), axis=-1)
+        return _Places(queries, keys.reshape(*counts.shape[:-1], -1), -(-filled // PAGES_PER_READ))
 
 
 def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, dtype: str) -> jax.ShapeDtypeStruct:
@@ -46,19 +78,17 @@ def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, dtype:
 
 
 def paged_attention(
+    cache: Cache,
     layers: int,
     positions: Int[Array, "replicas tokens"],
     slots: Int[Array, "replicas tokens"],
-    table: Table,
-    blocks: Blocks | None,
+    readers: Sequence[Reader],
 ) -> Callable[..., tuple[Array, Cache]]:
-    """The decoder's `attend`: writes each token's key and value to its slot, then reads through `table`.
-
-    Without `blocks`, each token is a block of its own, as in decoding.
-    """
+    """The decoder's `attend`: writes each token's key and value to its slot, then reads through `readers`."""
+    places = [reader.places(positions, cache[0].shape[-2]) for reader in readers]
 
     def on_device(sharded: tuple, layer: Array, window: Array) -> tuple[Array, Cache]:
-        (q, k, v), cache, (positions, slots, table, blocks) = jax.tree.map(lambda x: x[0], sharded)
+        (q, k, v), cache, (slots, readers, places) = jax.tree.map(lambda x: x[0], sharded)
         pages, kv_heads, size, dim = cache[0].shape
         first = layer * (pages // layers)
         # A row at a time: to write all heads at once, the TPU's compiler would transpose the whole cache.
@@ -71,67 +101,76 @@ def paged_attention(
             .reshape(stored.shape)
             for stored, new in zip(cache, (k, v), strict=True)
         )
-        gather = (lambda x: x[:, None]) if blocks is None else (lambda x: x[blocks.tokens])
-        out = _read(gather(q), gather(positions), (keys, values), first + table.pages, table.counts, window)
-        out = out.reshape(-1, *q.shape[1:])
-        return (out if blocks is None else out[blocks.places])[None], (keys[None], values[None])
+        softmax = RunningSoftmax.empty(q.shape)
+        for reader, place in zip(readers, places, strict=True):
+            queries, blocked = jax.tree.map(reader.into_blocks, (q, softmax))
+            blocked = _read(queries, blocked, (keys, values), first + reader.table.pages, place, window)
+            softmax = jax.tree.map(reader.out_of_blocks, blocked)
+        return softmax.result().astype(q.dtype)[None], (keys[None], values[None])
 
     def attend(
         q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Cache
     ) -> tuple[Array, Cache]:
         specs = ((_HEADS, _CACHE, P(BATCH)), P(), P())
         mapped = jax.shard_map(on_device, in_specs=specs, out_specs=(_HEADS, _CACHE), check_vma=False)
-        return mapped(((q, k, v), cache, (positions, slots, table, blocks)), layer, window)
+        return mapped(((q, k, v), cache, (slots, readers, places)), layer, window)
 
     return attend
 
 
 def _read(
     q: Float[Array, "blocks queries heads dim"],
-    positions: Int[Array, "blocks queries"],
+    softmax: RunningSoftmax,
     cache: Cache,
     pages: Int[Array, "blocks entries"],
-    counts: Int[Array, "blocks entries"],
+    places: _Places,
     window: Array,
-) -> Float[Array, "blocks queries heads dim"]:
-    """Softmax attention, accumulated a few pages at a time."""
+) -> RunningSoftmax:
+    """`softmax` with the keys of each block's `pages` too."""
     blocks, queries, heads, dim = q.shape
     _, kv_heads, size, _ = cache[0].shape
-    group = heads // kv_heads
-    q = q.reshape(blocks, queries, kv_heads, group, dim).swapaxes(1, 2).reshape(blocks, kv_heads, -1, dim)
-    positions = jnp.repeat(positions, group, axis=1)
-    starts = jnp.cumsum(counts, axis=1) - counts
-    filled = jnp.max(jnp.sum((counts > 0) & (starts <= positions.max(axis=1, keepdims=True)), axis=1))
-    offsets = jnp.arange(size)
+    group, together = heads // kv_heads, _blocks_together(blocks, queries)
 
-    def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, peak, total = carry
-        page, start, count = (
-            jax.lax.dynamic_slice_in_dim(x, index * PAGES_PER_READ, PAGES_PER_READ, axis=1)
-            for x in (pages, starts, counts)
-        )
-        rows = page[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
-        k, v = (
-            stored.reshape(-1, size, dim)
-            .at[rows]
-            .get(mode="promise_in_bounds")
-            .view(q.dtype)
-            .reshape(blocks, kv_heads, -1, dim)
-            for stored in cache
-        )
-        key_positions = jnp.where(offsets < count[..., None], start[..., None] + offsets, _FAR)
-        distance = positions[:, None, :, None] - key_positions.reshape(blocks, 1, 1, -1)
-        scores = product("bhqd,bhkd->bhqk", q, k)
-        scores = jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        read = product("bhqk,bhkd->bhqd", weights, v)
-        return out * fade + read, new_peak, total * fade + weights.sum(axis=-1, keepdims=True)
+    def by_key_head(x: Array) -> Array:
+        x = x.reshape(blocks, queries, kv_heads, group, -1).swapaxes(1, 2)
+        return x.reshape(blocks, kv_heads, queries * group, -1)
 
-    column = (*q.shape[:-1], 1)
-    start = (jnp.zeros(q.shape), jnp.full(column, -1e30, jnp.float32), jnp.zeros(column))
-    out, _, total = jax.lax.fori_loop(0, -(-filled // PAGES_PER_READ), step, start)
-    out = (out / jnp.maximum(total, 1e-30)).astype(q.dtype)  # Padding sees no key.
-    return (
-        out.reshape(blocks, kv_heads, queries, group, dim).swapaxes(1, 2).reshape(blocks, queries, heads, dim)
-    )
+    def by_query(x: Array) -> Array:
+        x = x.reshape(blocks, kv_heads, queries, group, -1).swapaxes(1, 2)
+        return x.reshape(blocks, queries, heads, -1)
+
+    def read(inputs: tuple) -> RunningSoftmax:
+        (q, softmax), pages, places = inputs
+        positions = jnp.repeat(places.queries, group, axis=1)[:, None, :, None]
+
+        def step(index: Array, softmax: RunningSoftmax) -> RunningSoftmax:
+            page, key_positions = (
+                jax.lax.dynamic_slice_in_dim(x, index * count, count, axis=1)
+                for x, count in ((pages, PAGES_PER_READ), (places.keys, PAGES_PER_READ * size))
+            )
+            rows = page[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
+            k, v = (
+                stored.reshape(-1, size, dim)
+                .at[rows]
+                .get(mode="promise_in_bounds")
+                .view(q.dtype)
+                .reshape(together, kv_heads, -1, dim)
+                for stored in cache
+            )
+            distance = positions - key_positions[:, None, None]
+            visible = (distance >= 0) & (distance < window)
+            return softmax.add(jnp.where(visible, product("bhqd,bhkd->bhqk", q, k), -jnp.inf), v)
+
+        return jax.lax.fori_loop(0, places.reads.max(), step, softmax)
+
+    inputs = (jax.tree.map(by_key_head, (q, softmax)), pages, places)
+    batches = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), inputs)
+    return jax.tree.map(by_query, jax.lax.map(read, batches))
+
+
+def _blocks_together(blocks: int, queries: int) -> int:
+    """An accelerator wants few, large steps. A CPU gains more by skipping the blocks that are padding."""
+    if device_kind(jax.sharding.get_abstract_mesh()) != "cpu":
+        return blocks
+    most = max(1, min(blocks // 2, _CPU_QUERIES // queries))
+    return max(count for count in range(1, most + 1) if blocks % count == 0)

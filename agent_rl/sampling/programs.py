@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import Architecture, forward, output_embedding, product
-from agent_rl.sampling.cache import Blocks, Cache, Table, paged_attention
+from agent_rl.model import Architecture, forward, output_embedding, vocabulary_product
+from agent_rl.sampling.cache import Cache, Reader, paged_attention
 from agent_rl.sampling.pages import SCRATCH_PAGE
 
 _SPAN = 256
@@ -20,8 +20,7 @@ class Chunk(NamedTuple):
     tokens: Int[Array, "replicas tokens"]
     positions: Int[Array, "replicas tokens"]
     slots: Int[Array, "replicas tokens"]
-    table: Table
-    blocks: Blocks
+    reader: Reader
 
 
 class Rows(NamedTuple):
@@ -35,15 +34,15 @@ class Rows(NamedTuple):
     temperature: Float[Array, "replicas rows"]
     slots: Int[Array, "replicas rows steps"]
     uniforms: Float[Array, "replicas rows steps 2"]
-    table: Table
+    shared: Reader
+    """The pages that several rows have in common, such as a group's prompt. They are read once for all."""
+    own: Reader
 
 
 @functools.partial(jax.jit, static_argnames=("arch", "dtype"), donate_argnames="cache")
 def prefill(variables: Any, cache: Cache, chunk: Chunk, *, arch: Architecture, dtype: str) -> Cache:
-    attend = paged_attention(arch.layers, chunk.positions, chunk.slots, chunk.table, chunk.blocks)
-    return forward(variables, arch, chunk.tokens, chunk.positions, attend, cache, dtype=dtype, remat="none")[
-        1
-    ]
+    attend = paged_attention(cache, arch.layers, chunk.positions, chunk.slots, [chunk.reader])
+    return forward(variables, arch, chunk.tokens, chunk.positions, attend, cache, dtype=dtype)[1]
 
 
 @functools.partial(jax.jit, static_argnames=("arch", "dtype", "stop_ids"), donate_argnames="cache")
@@ -69,9 +68,9 @@ def decode(
         step, live, token, cache, tokens, logprobs = state
         positions = jnp.where(live, rows.position + step, 0)
         slots = jnp.where(live, rows.slots[..., step], SCRATCH_PAGE)
-        attend = paged_attention(arch.layers, positions, slots, rows.table, None)
-        hidden, cache = forward(variables, arch, token, positions, attend, cache, dtype=dtype, remat="none")
-        logits = product("rbd,vd->rbv", hidden, embedding)
+        attend = paged_attention(cache, arch.layers, positions, slots, [rows.shared, rows.own])
+        hidden, cache = forward(variables, arch, token, positions, attend, cache, dtype=dtype)
+        logits = vocabulary_product(hidden, embedding)
         token, logprob = choose(logits, rows.temperature, rows.uniforms[:, :, step])
         tokens = tokens.at[..., step].set(jnp.where(live, token, -1))
         live &= (step + 1 < rows.budget) & ~jnp.isin(token, jnp.array(stop_ids, jnp.int32))

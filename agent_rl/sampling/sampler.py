@@ -76,7 +76,7 @@ class Sampler:
         self.mesh, self.concurrency = mesh, concurrency
         self.replicas = mesh.size // mesh.shape["tensor"]
         on_cpu = mesh.devices.flat[0].platform == "cpu"
-        self.chunk_sizes = (64, 256) if on_cpu else (256, 2048)
+        self.chunk_sizes = (64, 256, 1024) if on_cpu else (256, 2048)
         self.page_size = 16 if max_tokens <= 1024 else 64 if on_cpu else 128
         per_context = -(-max_tokens // self.page_size)
         self.table_entries = -(-2 * per_context // PAGES_PER_READ) * PAGES_PER_READ
@@ -87,6 +87,8 @@ class Sampler:
         self.size_cache(None)
         self.computed_tokens = 0
         """Tokens run through the model so far, without padding."""
+        self.computed_slots = 0
+        """The same with padding."""
         self._clear()
 
     def size_cache(self, free: int | None) -> None:
@@ -133,6 +135,7 @@ class Sampler:
             queues = self._admit()
             while any(queues):
                 chunk = batches.next_chunk(queues, self.chunk_sizes, self.table_entries)
+                self.computed_slots += chunk.tokens.size
                 self._cache = programs.prefill(
                     self._variables, self._cache, self._put(chunk), arch=self.arch, dtype=self.dtype
                 )
@@ -173,7 +176,7 @@ class Sampler:
                 queues[replica].append(batches.Span(context, slots, cached))
                 self.computed_tokens += len(ids) - cached
             uniforms = np.random.default_rng(request.seed).random((request.max_tokens, 2), np.float32)
-            row = batches.Row(context, slots, uniforms, request.temperature, [request.ids[-1]])
+            row = batches.Row(context, slots, uniforms, request.temperature, request.group, [request.ids[-1]])
             self._running[replica].append((request, future, row))
         return queues
 
@@ -196,6 +199,7 @@ class Sampler:
         tokens, logprobs = jax.device_get(results)
         lengths = (tokens >= 0).sum(axis=-1)
         self.computed_tokens += int(lengths.sum())
+        self.computed_slots += lengths.size * int(lengths.max())
         for replica, running in enumerate(self._running):
             for index, (request, future, row) in enumerate(running):
                 length = lengths[replica, index]

@@ -46,7 +46,8 @@ def play(
     meter.seconds["sampling"] += clock.sampling
     meter.seconds["environments"] += clock.environments
     sampled = sum(len(turn.tokens) for episode in episodes for turn in episode.turns)
-    meter.count(model.architecture, sampler.computed_tokens * jax.process_count(), sampled)
+    tokens, slots = (n * jax.process_count() for n in (sampler.computed_tokens, sampler.computed_slots))
+    meter.count(model.architecture, tokens, sampled, slots=slots)
     return episodes
 
 

@@ -2,7 +2,7 @@
 
 The tokens lie in depth-first order, so a token's descendants are the ones up to its `end`. A block of queries
 can then see only itself and the ancestors of its first token. It reads those a block at a time, which needs
-no tokens × tokens array and costs what the deepest episode costs, however many share the row.
+no tokens × tokens array and costs each token what its own episode would, however many share the row.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import BATCH, Attend, product
+from agent_rl.model import BATCH, Attend, RunningSoftmax, product
 from agent_rl.training import fused
 
-Queries = Float[Array, "kv_heads blocks queries dim"]
+Queries = Float[Array, "blocks kv_heads queries dim"]
 Keys = Float[Array, "kv_heads tokens dim"]
 
 
@@ -29,8 +29,6 @@ class Tree(NamedTuple):
     """One past each token's last descendant."""
     keys: Int[Array, "*rows blocks tokens"]
     """For each block, its own tokens and then their ancestors, padded with an index past the end."""
-    reads: Int[Array, "*rows"]
-    """How many blocks of `keys` the deepest block needs."""
 
 
 def tree_attention(tree: Tree, choose: Callable[..., fused.Kernel | None] = fused.choose) -> Attend:
@@ -41,10 +39,10 @@ def tree_attention(tree: Tree, choose: Callable[..., fused.Kernel | None] = fuse
         _, tokens, kv_heads, dim = k.shape
         if kernel := choose(jax.sharding.get_abstract_mesh(), q.dtype, tokens, dim):
             return kernel(q[0], k[0], v[0], tree.positions, tree.ends, window)[None]
-        grouped = q.reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1)
-        blocked = grouped.reshape(kv_heads, len(tree.keys), -1, dim)
+        grouped = q.reshape(len(tree.keys), tokens // len(tree.keys), kv_heads, -1, dim).swapaxes(1, 2)
+        blocked = grouped.reshape(len(tree.keys), kv_heads, -1, dim)
         out = _attend(blocked, k[0].swapaxes(0, 1), v[0].swapaxes(0, 1), tree, window)
-        return out.reshape(grouped.shape).swapaxes(0, 1).reshape(q.shape)
+        return out.reshape(grouped.shape).swapaxes(1, 2).reshape(q.shape)
 
     def attend(q: Array, k: Array, v: Array, layer: Array, window: Array, cache: None) -> tuple[Array, None]:
         heads = P(BATCH, None, "tensor")
@@ -55,55 +53,68 @@ def tree_attention(tree: Tree, choose: Callable[..., fused.Kernel | None] = fuse
     return attend
 
 
-def _read(step: Array, q: Queries, k: Keys, v: Keys, tree: Tree, window: Array) -> tuple[Array, ...]:
-    """The indices, keys, values and masked scores of each block's `step`th block of keys."""
-    blocks, tokens = tree.keys.shape
-    size = tokens // blocks
-    indices = jax.lax.dynamic_slice_in_dim(tree.keys, step * size, size, axis=1)
-    k, v = (x.at[:, indices].get(mode="clip") for x in (k, v))
-    key_end, key_position = (x.at[indices].get(mode="clip")[:, None] for x in (tree.ends, tree.positions))
-    query, position = (
-        jnp.repeat(x.reshape(blocks, size), q.shape[2] // size, axis=1)[..., None]
-        for x in (jnp.arange(tokens), tree.positions)
-    )
-    visible = (indices[:, None] <= query) & (query < key_end) & (position - key_position < window)
-    return indices, k, v, jnp.where(visible, product("hbqd,hbkd->hbqk", q, k), -jnp.inf)
+class _Block:
+    """A block of queries, and the keys that it may see, which it reads a block at a time."""
+
+    def __init__(self, index: Array, q: Queries, k: Keys, v: Keys, tree: Tree, window: Array):
+        blocks, tokens = tree.keys.shape
+        self.q, self._k, self._v, self._size = q[index], k, v, tokens // blocks
+        own = jnp.repeat(index * self._size + jnp.arange(self._size), q.shape[2] // self._size)[:, None]
+        self._own, self._oldest = own, tree.positions[own] - window
+        keys = tree.keys[index]
+        self._keys = (keys, *(x.at[keys].get(mode="clip") for x in (tree.ends, tree.positions)))
+        self.reads = -(-jnp.sum(keys < tokens) // self._size)
+
+    def read(self, step: Array) -> tuple[Array, Array, Array, Array]:
+        """The indices, keys, values and masked scores of the `step`th block of keys."""
+        indices, ends, positions = (
+            jax.lax.dynamic_slice_in_dim(x, step * self._size, self._size) for x in self._keys
+        )
+        k, v = (x.at[:, indices].get(mode="clip") for x in (self._k, self._v))
+        visible = (indices <= self._own) & (self._own < ends) & (positions > self._oldest)
+        return indices, k, v, jnp.where(visible, product("hqd,hkd->hqk", self.q, k), -jnp.inf)
 
 
 def _forward(q: Queries, k: Keys, v: Keys, tree: Tree, window: Array) -> tuple[Queries, tuple]:
-    def accumulate(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, peak, total = carry
-        _, _, values, scores = _read(step, q, k, v, tree, window)
-        # The first block holds the query itself, so the peak is finite from then on.
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        out = out * fade + product("hbqk,hbkd->hbqd", weights, values)
-        return out, new_peak, total * fade + weights.sum(axis=-1, keepdims=True)
+    def attend(index: Array) -> tuple[Array, Array]:
+        block = _Block(index, q, k, v, tree, window)
 
-    column = jnp.zeros((*q.shape[:-1], 1))
-    start = (jnp.zeros(q.shape), column - jnp.inf, column)
-    out, peak, total = jax.lax.fori_loop(0, tree.reads, accumulate, start)
-    out = checkpoint_name((out / total).astype(q.dtype), "attended")
-    return out, (q, k, v, tree, window, out, checkpoint_name(peak + jnp.log(total), "attended"))
+        def accumulate(step: Array, softmax: RunningSoftmax) -> RunningSoftmax:
+            _, _, values, scores = block.read(step)
+            return softmax.add(scores, values)
+
+        softmax = jax.lax.fori_loop(0, block.reads, accumulate, RunningSoftmax.empty(block.q.shape))
+        return softmax.result().astype(q.dtype), softmax.peak + jnp.log(softmax.total)
+
+    out, log_total = checkpoint_name(jax.lax.map(attend, jnp.arange(len(q))), "attended")
+    return out, (q, k, v, tree, window, out, log_total)
 
 
-def _backward(saved: tuple, d_out: Queries) -> tuple[Any, ...]:
-    q, k, v, tree, window, out, log_total = saved
-    expected = jnp.sum(d_out.astype(jnp.float32) * out, axis=-1, keepdims=True)
+def _backward(saved: tuple, d_outs: Queries) -> tuple[Any, ...]:
+    q, k, v, tree, window, out, log_totals = saved
 
-    def accumulate(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        d_q, d_k, d_v = carry
-        indices, keys, values, scores = _read(step, q, k, v, tree, window)
-        weights = jnp.exp(scores - log_total)
-        d_scores = weights * (product("hbqd,hbkd->hbqk", d_out, values) - expected)
-        return (
-            d_q + product("hbqk,hbkd->hbqd", d_scores, keys),
-            d_k.at[:, indices].add(product("hbqk,hbqd->hbkd", d_scores, q), mode="drop"),
-            d_v.at[:, indices].add(product("hbqk,hbqd->hbkd", weights, d_out), mode="drop"),
-        )
+    def attend(d_keys: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+        index, d_out, log_total, expected = inputs
+        block = _Block(index, q, k, v, tree, window)
 
-    gradients = jax.lax.fori_loop(0, tree.reads, accumulate, tuple(jnp.zeros(x.shape) for x in (q, k, v)))
-    return *(gradient.astype(q.dtype) for gradient in gradients), None, None
+        def accumulate(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            d_q, d_k, d_v = carry
+            indices, keys, values, scores = block.read(step)
+            weights = jnp.exp(scores - log_total)
+            d_scores = weights * (product("hqd,hkd->hqk", d_out, values) - expected)
+            return (
+                d_q + product("hqk,hkd->hqd", d_scores, keys),
+                d_k.at[:, indices].add(product("hqk,hqd->hkd", d_scores, block.q), mode="drop"),
+                d_v.at[:, indices].add(product("hqk,hqd->hkd", weights, d_out), mode="drop"),
+            )
+
+        d_q, d_k, d_v = jax.lax.fori_loop(0, block.reads, accumulate, (jnp.zeros(d_out.shape), *d_keys))
+        return (d_k, d_v), d_q
+
+    expected = jnp.sum(d_outs.astype(jnp.float32) * out, axis=-1, keepdims=True)
+    inputs = (jnp.arange(len(q)), d_outs, log_totals, expected)
+    (d_k, d_v), d_q = jax.lax.scan(attend, (jnp.zeros(k.shape), jnp.zeros(v.shape)), inputs)
+    return *(gradient.astype(q.dtype) for gradient in (d_q, d_k, d_v)), None, None
 
 
 @jax.custom_vjp

@@ -13,6 +13,8 @@ from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from agent_rl.model import device_kind
+
 Heads = Float[Array, "tokens heads dim"]
 Kernel = Callable[[Heads, Heads, Heads, Array, Array, Array], Heads]
 """From one device's q, k and v, its row's `positions` and `ends`, and the layer's window."""
@@ -25,7 +27,7 @@ _CUDNN_BANDS, _CUDNN_SMALLEST_BAND = 8, 1024
 
 def choose(mesh: AbstractMesh, dtype: DTypeLike, tokens: int, head_dim: int) -> Kernel | None:
     """The kernel for the devices of `mesh`, or None where the plain path must serve."""
-    kind = mesh.abstract_device.device_kind if mesh.abstract_device else "cpu"
+    kind = device_kind(mesh)
     if dtype != jnp.bfloat16:  # The kernels would round float32 operands.
         return None
     if kind.startswith("TPU") and tokens % _SPLASH_BLOCKS[-1] == 0 and head_dim in (64, 128, 256):

@@ -10,9 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from agent_rl.model import BATCH, product
 
-CHUNK = 128
-"""Targets whose logits exist at once; four times as many in rows of `_LONG_ROW` tokens or more."""
-_LONG_ROW = 4096
+_CHUNKS = {4096: 512, 2048: 256, 0: 128}
+"""Targets whose logits exist at once, in rows of at least so many tokens."""
 
 
 class Targets(NamedTuple):
@@ -33,7 +32,7 @@ class _Chunks:
 
     def __init__(self, hidden: Array, embedding: Array, targets: Targets, temperature: Array, axis: tuple):
         self.hidden, self.embedding, self.temperature = hidden[0], embedding, temperature
-        self.size = CHUNK * (4 if len(self.hidden) >= _LONG_ROW else 1)
+        self.size = next(size for tokens, size in _CHUNKS.items() if len(self.hidden) >= tokens)
         self.count = -(-targets.count[0] // self.size)
         first = jax.lax.axis_index(axis) * len(embedding) if axis else 0
         self.nodes, self.columns = targets.nodes[0], targets.tokens[0] - first
@@ -42,10 +41,9 @@ class _Chunks:
         return jax.lax.dynamic_slice_in_dim(values, index * self.size, self.size)
 
     def logits(self, index: Array) -> tuple[Array, Array]:
-        """A chunk's logits, and where its tokens are among them."""
+        """A chunk's logits, and the column of each token, which is out of range if another device has it."""
         states = self.hidden[self.part(self.nodes, index)] / self.temperature
-        chosen = self.part(self.columns, index)[:, None] == jnp.arange(len(self.embedding))
-        return product("cw,vw->cv", states, self.embedding), chosen
+        return product("cw,vw->cv", states, self.embedding), self.part(self.columns, index)[:, None]
 
 
 def _forward(
@@ -57,10 +55,12 @@ def _forward(
         chunks = _Chunks(hidden, embedding, targets, temperature, axis)
 
         def score(index: Array, results: Array) -> Array:
-            logits, chosen = chunks.logits(index)
+            logits, columns = chunks.logits(index)
             peak = jax.lax.pmax(logits.max(axis=-1), axis)
             log_total = jnp.log(jax.lax.psum(jnp.exp(logits - peak[:, None]).sum(axis=-1), axis))
-            logit = jax.lax.psum(jnp.where(chosen, logits, 0).sum(axis=-1), axis)
+            here = (columns >= 0) & (columns < len(embedding))
+            logit = jnp.where(here, jnp.take_along_axis(logits, columns, axis=1, mode="clip"), 0)[:, 0]
+            logit = jax.lax.psum(logit, axis)
             both = jnp.stack([logit - peak - log_total, peak + log_total])
             return jax.lax.dynamic_update_slice_in_dim(results, both, index * chunks.size, axis=1)
 
@@ -80,8 +80,9 @@ def _backward(dtype: str, saved: tuple, d_logp: Array) -> tuple[Any, ...]:
         chunks = _Chunks(hidden, embedding, targets, temperature, axis)
 
         def accumulate(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
-            logits, chosen = chunks.logits(index)
+            logits, columns = chunks.logits(index)
             log_total, weight = (chunks.part(row[0], index)[:, None] for row in rows)
+            chosen = columns == jnp.arange(len(embedding))
             d_logits = (chosen - jnp.exp(logits - log_total)) * (weight / temperature)
             nodes = chunks.part(chunks.nodes, index)
             return (
@@ -91,7 +92,8 @@ def _backward(dtype: str, saved: tuple, d_logp: Array) -> tuple[Any, ...]:
 
         start = (jnp.zeros(chunks.hidden.shape), jnp.zeros(embedding.shape))
         d_hidden, d_embedding = jax.lax.fori_loop(0, chunks.count, accumulate, start)
-        d_embedding = jax.lax.psum_scatter(d_embedding, "fsdp", scatter_dimension=1, tiled=True)
+        if jax.lax.axis_size("fsdp") > 1:  # On one device it would only be a copy.
+            d_embedding = jax.lax.psum_scatter(d_embedding, "fsdp", scatter_dimension=1, tiled=True)
         return jax.lax.psum(d_hidden, axis)[None], jax.lax.psum(d_embedding, "data")
 
     specs = (P(BATCH), P(axis), P(BATCH), P(), P(BATCH))

@@ -20,18 +20,28 @@ def flops(arch: Architecture, tokens: int, targets: int) -> int:
     return 2 * arch.width * (arch.layers * per_layer * tokens + arch.vocab_size * targets)
 
 
-@functools.cache
-def peak_flops(dtype: str) -> float:
-    """The measured rate of a large matrix product, times the devices. CPU devices share their cores."""
-    on_cpu = jax.default_backend() == "cpu"
-    size = 1024 if on_cpu else 8192
-    square, times = jnp.ones((size, size), dtype), []
-    multiply = jax.jit(lambda x: matmul(x, x, dtype))
-    for _ in range(4):
-        start = time.perf_counter()
-        multiply(square).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times) * (jax.process_count() if on_cpu else jax.device_count())
+class _Peak:
+    """The best rate seen of a large matrix product, times the devices. CPU devices share their cores."""
+
+    def __init__(self, dtype: str):
+        self._on_cpu, self._dtype = jax.default_backend() == "cpu", dtype
+        self._multiply = jax.jit(lambda x: matmul(x, x, dtype))
+        self._asked, self._best = 0, 0.0
+
+    def flops(self) -> float:
+        """It measures at steps 1, 2, 4, 8 and so on, since the machine may have been busy before."""
+        self._asked += 1
+        if self._asked.bit_count() == 1:
+            size = 1024 if self._on_cpu else 8192
+            square = jnp.ones((size, size), self._dtype)
+            for _ in range(4):
+                start = time.perf_counter()
+                self._multiply(square).block_until_ready()
+                self._best = max(self._best, 2 * size**3 / (time.perf_counter() - start))
+        return self._best * (jax.process_count() if self._on_cpu else jax.device_count())
+
+
+peak = functools.cache(_Peak)
 
 
 class Meter:
@@ -40,7 +50,7 @@ class Meter:
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self.seconds: dict[str, float] = collections.defaultdict(float)
-        self.flops = 0
+        self.flops = self._tokens = self._slots = 0
 
     @contextlib.contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -48,14 +58,19 @@ class Meter:
         yield
         self.seconds[part] += time.perf_counter() - start
 
-    def count(self, arch: Architecture, tokens: int, targets: int, passes: int = 1) -> None:
+    def count(self, arch: Architecture, tokens: int, targets: int, passes: int = 1, slots: int = 0) -> None:
+        """Records `passes` over `tokens`, which took `slots` places in the device's arrays with padding."""
         self.flops += passes * flops(arch, tokens, targets)
+        self._tokens += passes * tokens
+        self._slots += passes * max(slots, tokens)
 
     def row(self, episode_tokens: int, dtype: str) -> dict[str, float]:
         total = time.perf_counter() - self._start
         values = {part: self.seconds[part] for part in PARTS} | {
             "step": total,
             "tokens_per_second": episode_tokens / total,
-            "utilisation": self.flops / total / peak_flops(dtype),
+            "utilisation": self.flops / total / peak(dtype).flops(),
+            "useful_tokens": self._tokens / max(self._slots, 1),
         }
-        return {f"time/{name}": round(value, 4) for name, value in values.items()}
+        timings = {f"time/{name}": round(value, 4) for name, value in values.items()}
+        return {"episode_tokens": episode_tokens, **timings}
