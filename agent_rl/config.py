@@ -240,7 +240,7 @@ class DecisionConfig:
     gold_weight: float = key(0.3, "Weight α of the gold answer in the mixed target.", least=0, most=1)
     brier_weight: float = key(0.5, "Weight of the Brier term beside the cross-entropy.", least=0)
     batch_size: int = key(64, "Decisions in a supervised step.", least=1)
-    ordered_steps: int = key(0, "First supervised steps with unshuffled options.", least=0)
+    shuffle_steps: int = key(0, "Supervised steps over which the shuffled share rises from 0 to 1.", least=0)
     call_penalty: float = key(0.5, "Share of a success's reward that executor calls can take.", least=0)
     call_cap: int = key(10, "Executor calls at which they take all of that share.", least=1)
     error_penalty: float = key(0.2, "Taken from the reward for an irreversible wrong call.", least=0)

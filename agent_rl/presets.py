@@ -111,8 +111,10 @@ def read(name: str) -> Any:
             raise UsageError(f"There is no config file {name}.")
         raise unknown("preset", name, preset_files())
     files.check_size(path, files.MAX_SETTINGS_BYTES)
+    if path.suffix.lower() in (".yaml", ".yml", ".toml"):
+        raise UsageError(f"A config file is Python or JSON, unlike {name}. Convert it to JSON.")
     try:
-        if path.suffix == ".json":
+        if path.suffix.lower() == ".json":
             values = json.loads(path.read_bytes())
             return values.get("config", values)
         namespace = runpy.run_path(os.fspath(path))

@@ -62,7 +62,9 @@ def test_a_bad_preset_or_file_names_its_cause(tmp_path):
     (tmp_path / "typo.py").write_text(
         "import agent_rl\ndef get_config():\n    agent_rl.default_config().rollout.task = 1"
     )
+    (tmp_path / "run.yaml").write_text("seed: 1")
     cases = {
+        tmp_path / "run.yaml": "Python or JSON",
         "quikstart": "Did you mean 'quickstart'",
         tmp_path / "absent.py": "no config file",
         tmp_path / "empty.py": "must define get_config",

@@ -171,11 +171,15 @@ def decisions_of(episodes: Sequence[Episode]) -> list[Decision]:
     return [decision for turn in turns for decision in turn.decisions if decision.gold is not None]
 
 
-def count_costs(episode: Episode) -> None:
-    """Sets `executor_calls`: one for each action that the executor wrote. Also sets `irreversible_errors`.
+def settle(episode: Episode) -> None:
+    """Counts the executor's calls, one for each action that it wrote, and the irreversible errors.
 
     An environment that reports those errors itself knows better: an action may be right without being gold.
+    Where it gives no key for a state, the state's text stands in.
     """
+    for turn in episode.turns:
+        if turn.state_key is None and turn.decisions:
+            turn.state_key = f"{seeds.derive(turn.decisions[0].state):016x}"
     episode.metrics["executor_calls"] = float(sum(turn.actor == "executor" for turn in episode.turns))
     if judged := [turn.irreversible_error for turn in episode.turns if turn.irreversible_error is not None]:
         episode.metrics.setdefault("irreversible_errors", float(sum(judged)))

@@ -15,7 +15,7 @@ WHICH_TOOL = "Which tool?"
 _SPANS = (
     r'"[^"\n]{0,80}"(?=\s?:)|"([^"\n]{1,80})"',  # Quoted text, but no JSON keys.
     r"(?<![\w.@/+-])(?=[\w.@/+-]{0,79}[\d@])[\w.@/+-]{0,79}\w",  # Numbers, ids and addresses.
-    r"(?<=[\w,:] )[A-Z]\w*(?: [A-Z]\w*){0,7}",  # Names: capitals that start no sentence.
+    r"(?<=[\w,:] )[A-Z][\w-]*(?: [A-Z][\w-]*){0,7}",  # Names: capitals that start no sentence.
     r"\b\d+(?: [A-Z]\w+){1,7}",
     r"\A\w{1,80}\Z",
 )

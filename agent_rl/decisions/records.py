@@ -64,7 +64,7 @@ def checked_options(options: Any) -> list[str]:
 def _option(what: str, value: Any) -> str:
     if not isinstance(value, str | int | float):
         raise ValueError(f"{what} must be text or a number, not {value!r:.80}")
-    return storable(spelled(value.strip() if isinstance(value, str) else value))
+    return storable(spelled(value))
 
 
 def _parse(record: Any, needs: Iterable[str]) -> Decision:

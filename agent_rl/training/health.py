@@ -56,6 +56,8 @@ def _in_step(last: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "failed", f"{count} failed and were left out. {last.get('failure', '')}"
     if last.get("cut_episodes"):
         yield "cut", "Recorded episodes pass rollout.max_tokens, so their later turns are left out."
+    if last.get("long_states"):
+        yield "long", f"{last['long_states']} recorded decisions pass rollout.max_tokens, and are left out."
     if last.get("skills_dropped"):
         yield "skills", f"{last['skills_dropped']} skill(s) were dropped: {last['skill_fault']}."
     if (last.get("sampler_gap") or 0) > _LARGE_GAP:

@@ -36,7 +36,7 @@ def due(name):
 
 
 @before(run._Loop, "step")
-def note_step(loop, stage, mark):
+def note_step(loop, stage, mark, monitor):
     now["step"] = mark.step
 
 

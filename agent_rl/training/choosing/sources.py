@@ -44,9 +44,13 @@ class RecordedDecisions:
                 self._take(number)
         first = (step - 1 - number * config.round_steps) * config.batch_size
         random = seeds.generator(self._config.seed, "options", step)
-        share = step / config.ordered_steps - 1 if config.ordered_steps else 1.0
+        share = step / max(1, config.shuffle_steps)
         decisions = [self._at(position) for position in range(first, first + config.batch_size)]
-        decisions = [shuffled(d, random) if random.random() < share else d for d in decisions]
+        letters = len(self._prompts.letters)  # Above that, the order also draws the gold answer's rivals.
+        decisions = [
+            shuffled(d, random) if random.random() < share or len(d.options) > letters else d
+            for d in decisions
+        ]
         episode = Episode(Task(""), turns=[Turn(decisions=decisions)])
         batch = DecisionBatch([episode], self._prompts, config.gold_weight)
         return Lesson(batch, Weights(likelihood=1.0, brier=config.brier_weight), 1.0, [0], [0])

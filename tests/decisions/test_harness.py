@@ -1,0 +1,196 @@
+"""The harness, with choosers that are plain functions."""
+
+import collections
+import contextlib
+
+import numpy as np
+import pytest
+
+from agent_rl import Action, ToolCall, UsageError, presets
+from agent_rl.decisions.calibration import Calibration
+from agent_rl.decisions.harness import Cast, decisions_of
+from agent_rl.decisions.mistakes import Mistake, Script
+from agent_rl.envs import tool_env
+from agent_rl.rollout.policies import Job
+from agent_rl.training.choosing.evaluation import Examination
+from agent_rl.training.choosing.rig import Rig
+from agent_rl.training.world import World
+from examples import tickets
+from tests.fake_endpoint import FakeEndpoint, completion
+
+TOOLS = [tickets.read, tickets.route, tickets.thank, tickets.delete]
+BILLING, PRAISE = 5, 4
+"""Training tasks: ticket 105 was charged twice, and ticket 104 says thanks."""
+
+
+@contextlib.contextmanager
+def rigged(env=tickets.Tickets, **changes):
+    settings = {"method": "decision_sft", "decision.error_rate": 0, "decision.finish_reply": "Bye."}
+    settings |= {"eval.validation_tasks": 14, "eval.test_tasks": 14}
+    config = presets.resolve(settings | {key.replace("__", "."): value for key, value in changes.items()})
+    with contextlib.ExitStack() as stack:
+        yield Rig(config, stack.enter_context(contextlib.closing(World(config, env))), None, stack)
+
+
+def play(rig, cast, index=BILLING):
+    return rig.play([Job(rig.world.tasks["train"][index])], cast)[0]
+
+
+def preferring(*answers):
+    """A chooser that gives these answers in turn, each with a margin."""
+    answers = iter(answers)
+
+    def score(decisions):
+        answer, margin = (*next(answers).split(), 20)[:2]
+        return [np.array([float(margin) * (option == answer) for option in decisions[0].options])]
+
+    return score
+
+
+def actors(episode):
+    return [turn.actor for turn in episode.turns]
+
+
+def test_the_executor_alone_is_called_once_for_each_action():
+    with rigged() as rig:
+        episode = play(rig, Cast())
+    assert episode.success and episode.metrics == {"executor_calls": 3, "irreversible_errors": 0}
+    assert episode.reward == pytest.approx(0.85)
+    assert [d.gold for d in decisions_of([episode])] == ["read", "105", "route", "105", "billing", "finish"]
+
+
+def test_free_text_doubt_and_the_last_reply_each_cost_one_call():
+    with rigged(decision__finish_reply=None) as rig:
+        score = preferring("read 1", "thank", "104", "other", "finish")
+        episode = play(rig, Cast(score, Calibration(threshold=0.9)), PRAISE)
+    assert episode.success and actors(episode) == ["executor"] * 3
+    assert [d.answer for d in decisions_of([episode])][:4] == [None, "thank", "104", "other"]
+    assert "Thank you, too!" in episode.messages[3]["tool_calls"][0]["function"]["arguments"]
+
+
+def test_states_after_a_mistake_are_labelled_as_they_then_are():
+    with rigged() as rig:
+        score = preferring("read", "105", "route", "105", "support", "route", "105", "billing", "finish")
+        episode = play(rig, Cast(score))
+    assert episode.success and episode.reward == 1 and actors(episode) == ["chooser"] * 4
+    later = [(d.gold, d.turn) for d in decisions_of([episode]) if d.after_mistake]
+    assert later == [("route", 2), ("105", 2), ("billing", 2), ("finish", 3)]
+
+
+def test_a_wrong_irreversible_call_is_counted_and_a_right_one_is_not():
+    with rigged() as rig:
+        wrong, right = (
+            play(rig, Cast(preferring("read", n, "delete", n, "finish")), int(n) - 100)
+            for n in ("105", "102")
+        )
+    assert (wrong.metrics["irreversible_errors"], wrong.reward) == (1, -0.2)
+    assert (right.metrics["irreversible_errors"], right.reward) == (0, 1)
+    assert wrong.turns[1].decisions[1].gold is None  # No ticket is the right one to delete.
+
+
+def test_a_script_replays_a_mistake_and_the_harness_goes_on():
+    script = Script(collections.Counter([Mistake("Which team for route", "billing", "support")]), 0.5)
+    with rigged() as rig:
+        episodes = rig.play(
+            [Job(rig.world.tasks["train"][BILLING], seed=n) for n in range(8)], Cast(script=script)
+        )
+    replayed = [episode for episode in episodes if "script" in actors(episode)]
+    assert 0 < len(replayed) < 8 and all(e.success and e.metrics["executor_calls"] == 3 for e in episodes)
+    assert all("Routed to support." in decisions_of([e])[-1].state for e in replayed)
+
+
+def test_the_scripted_executor_errs_at_its_rate_on_the_desk():
+    with rigged(None, decision__error_rate=0.2) as rig:
+        jobs = [Job(task, seed=n) for n, task in enumerate(rig.world.tasks["train"][:150])]
+        episodes = rig.play(jobs, Cast())
+    wrong = [any(d.gold and d.answer != d.gold for d in turn.decisions) for e in episodes for turn in e.turns]
+    assert np.mean(wrong) == pytest.approx(0.2, abs=0.05)
+    assert any(episode.metrics["irreversible_errors"] for episode in episodes)
+
+
+def test_the_questions_of_all_episodes_are_scored_together():
+    sizes = []
+
+    def score(decisions):
+        sizes.append(len(decisions))
+        return [np.array([option == "finish" for option in d.options], float) for d in decisions]
+
+    with rigged() as rig:
+        rig.play([Job(task) for task in rig.world.tasks["train"][:9]], Cast(score))
+    assert sizes == [9]
+
+
+def test_a_chooser_samples_at_its_temperature():
+    def score(decisions):
+        return [
+            np.array([{"finish": np.log(9), "read": 0}.get(o, -99) for o in d.options]) for d in decisions
+        ]
+
+    with rigged(rollout__max_turns=1) as rig:
+        jobs = [Job(rig.world.tasks["train"][0], seed=n, temperature=2.0) for n in range(200)]
+        firsts = [episode.turns[0].decisions[0] for episode in rig.play(jobs, Cast(score, shuffle=1))]
+    assert np.mean([d.answer == "finish" for d in firsts]) == pytest.approx(0.75, abs=0.08)
+    assert (
+        {tuple(d.options) for d in firsts}
+        == {tuple(firsts[0].options)}
+        != {("read", "route", "thank", "delete", "finish")}
+    )
+
+
+def test_a_chooser_that_goes_by_position_shows_in_the_reorder_figure_and_is_gated():
+    def by_text(decisions):
+        return [np.array([len(option) + ord(option[0]) / 1000 for option in d.options]) for d in decisions]
+
+    def by_position(decisions):
+        return [-np.arange(len(d.options), dtype=float) for d in decisions]
+
+    with rigged(decision__gate_sweep=[0, 1], rollout__max_turns=4) as rig:
+        examination = Examination(rig)
+        (steady,), _ = examination.chooser(by_text, Calibration(), "test", [0.0], sweep=False)
+        (fickle,), _ = examination.chooser(by_position, Calibration(), "test", [0.0], sweep=True)
+        threshold = examination.calibrate(by_position).threshold
+    assert steady["reorder_agreement"] == 1 and steady["reorder_shift"] < 1e-12
+    assert fickle["reorder_agreement"] < 0.3
+    assert threshold is None
+    assert [(point["success"], point["executor_calls"]) for point in fickle["gate_curve"]] == [(0, 0), (1, 3)]
+
+
+def test_without_an_answer_key_an_endpoint_executes_and_labels():
+    pytest.importorskip("openai")
+
+    def answer(request):
+        asked = len(request["messages"]) == 1 and request.get("tools")
+        action = Action(calls=(ToolCall("read", {"ticket": 105}),)) if asked else Action("Bye.")
+        return completion(**{k: v for k, v in action.to_message(0).items() if k != "role"})
+
+    keyless = tool_env(TOOLS, tickets.score, prompt="Handle ticket {ticket}.", tasks=tickets.tasks)
+    with (
+        FakeEndpoint(answer) as server,
+        rigged(keyless, decision__executor="endpoint:large", endpoint__url=server.url) as rig,
+    ):
+        episode = play(rig, Cast(preferring("read 1", "finish"), Calibration(threshold=0.9)))
+    assert [(d.gold, d.label_source) for d in decisions_of([episode])] == [
+        ("read", "model-labelled"),
+        ("finish", "model-labelled"),
+    ]
+    assert episode.metrics == {"executor_calls": 1}  # Labels are no cost of the agent's.
+    assert [request["model"] for request in server.requests] == ["large"] * 3  # The check, and one a turn.
+
+
+def test_what_cannot_work_is_named():
+    def make(**more):
+        return tool_env(TOOLS, tickets.score, prompt="{ticket}", tasks=tickets.tasks, **more)
+
+    with pytest.raises(UsageError, match="Unknown irreversible tool 'remove'"):
+        make(irreversible=["remove"])
+    with pytest.raises(UsageError, match=r"needs gold\(\) or expert\(\)"), rigged(make()):
+        pass
+    with pytest.raises(UsageError, match="offers none"), rigged(None, env__name="tests.small:Letters"):
+        pass
+    with (
+        rigged(make(gold=lambda state, options: "raed")) as rig,
+        pytest.raises(UsageError, match="gold returned 'raed'"),
+    ):
+        play(rig, Cast())
+    with rigged(make(gold=lambda state, options: None)) as rig:
+        assert not decisions_of([play(rig, Cast())])
