@@ -10,6 +10,7 @@ keeps growing.
 import argparse
 import contextlib
 import json
+import os
 import pathlib
 import re
 import statistics
@@ -42,6 +43,7 @@ def watch(steps, overrides, workdir):
                         records__keep_episodes=4)  # fmt: skip
     command = [sys.executable, "-u", "-m", "agent_rl", "train", f"--workdir={workdir}"]
     (base := workdir.with_suffix(".json")).write_text("{}")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Compiling would take longest.
     samples = []
     with psutil.Popen([*command, f"--config={base}", *flags, *overrides], stdout=subprocess.PIPE) as process:
         for line in process.stdout:
