@@ -6,7 +6,7 @@ from agent_rl.model.export import export
 from agent_rl.model.hub import locate, read_architecture
 from agent_rl.model.loading import load_params
 from agent_rl.model.pretrained import DTYPES, Model, load_pretrained
-from agent_rl.model.products import default_dtype, matmul, product, vocabulary_product
+from agent_rl.model.products import default_dtype, matmul, product, storage_dtype, vocabulary_product
 from agent_rl.model.sharding import BATCH, check_mesh, device_kind, make_mesh, shardings
 from agent_rl.model.softmax import RunningSoftmax
 from agent_rl.model.variables import abstract_variables, init_lora, init_params
@@ -39,5 +39,6 @@ __all__ = [
     "product",
     "read_architecture",
     "shardings",
+    "storage_dtype",
     "vocabulary_product",
 ]

@@ -5,6 +5,7 @@ import pathlib
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -18,6 +19,12 @@ def default_dtype() -> str:
     except OSError:
         return "float32"
     return "bfloat16" if {"amx_bf16", "avx512_bf16"}.intersection(flags) else "float32"
+
+
+def storage_dtype(dtype: str, mesh: Mesh) -> str:
+    """For an array that programs slice. XLA's CPU backend would first widen all of a bfloat16 one, so there
+    it holds the bare bits, and each slice is viewed as bfloat16."""
+    return "uint16" if dtype == "bfloat16" and mesh.devices.flat[0].platform == "cpu" else dtype
 
 
 def matmul(x: Float[Array, "... I"], w: Float[Array, "I O"], dtype: DTypeLike) -> Float[Array, "... O"]:

@@ -9,15 +9,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import BATCH, Architecture, RunningSoftmax, device_kind, product
+from agent_rl.model import BATCH, Architecture, RunningSoftmax, device_kind, product, storage_dtype
 
 PAGES_PER_READ = 4
 """Attention reads this many pages at a time, and stops after the last that is filled."""
 
 Cache = tuple[Array, Array]
-"""Keys and values, each [replicas, layers × pages, kv_heads, page size, head_dim]."""
+"""Keys and values, each [devices × layers × pages × a device's kv_heads, page size, head_dim].
 
-_CACHE = P(BATCH, None, "tensor")
+With an axis for the heads, a CPU would copy the whole cache in every layer of a model that has only one.
+"""
+
+_CACHE = P((*BATCH, "tensor"))
 _HEADS = P(BATCH, None, "tensor")
 _FAR = 2**30
 _CPU_QUERIES = 256
@@ -71,10 +74,8 @@ class Reader(NamedTuple):
 
 def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, dtype: str) -> jax.ShapeDtypeStruct:
     """The shape of the keys, and of the values."""
-    shape = (mesh.size // mesh.shape["tensor"], arch.layers * pages, arch.kv_heads, size, arch.head_dim)
-    # XLA's CPU backend would widen a whole bfloat16 cache to write one token, so it holds the bare bits.
-    bits = dtype == "bfloat16" and mesh.devices.flat[0].platform == "cpu"
-    return jax.ShapeDtypeStruct(shape, "uint16" if bits else dtype, sharding=NamedSharding(mesh, _CACHE))
+    shape = (mesh.size // mesh.shape["tensor"] * arch.layers * pages * arch.kv_heads, size, arch.head_dim)
+    return jax.ShapeDtypeStruct(shape, storage_dtype(dtype, mesh), sharding=NamedSharding(mesh, _CACHE))
 
 
 def paged_attention(
@@ -87,10 +88,10 @@ def paged_attention(
     """The decoder's `attend`: writes each token's key and value to its slot, then reads through `readers`."""
     places = [reader.places(positions, cache[0].shape[-2]) for reader in readers]
 
-    def on_device(sharded: tuple, layer: Array, window: Array) -> tuple[Array, Cache]:
-        (q, k, v), cache, (slots, readers, places) = jax.tree.map(lambda x: x[0], sharded)
-        pages, kv_heads, size, dim = cache[0].shape
-        first = layer * (pages // layers)
+    def on_device(cache: Cache, sharded: tuple, layer: Array, window: Array) -> tuple[Array, Cache]:
+        (q, k, v), (slots, readers, places) = jax.tree.map(lambda x: x[0], sharded)
+        (_, size, dim), kv_heads = cache[0].shape, k.shape[1]
+        first = layer * (len(cache[0]) // kv_heads // layers)
         # A row at a time: to write all heads at once, the TPU's compiler would transpose the whole cache.
         page, offset = first + slots[:, None] // size, slots[:, None] % size
         rows = (page * kv_heads + jnp.arange(kv_heads)) * size + offset
@@ -104,16 +105,17 @@ def paged_attention(
         softmax = RunningSoftmax.empty(q.shape)
         for reader, place in zip(readers, places, strict=True):
             queries, blocked = jax.tree.map(reader.into_blocks, (q, softmax))
-            blocked = _read(queries, blocked, (keys, values), first + reader.table.pages, place, window)
+            pages = (first + reader.table.pages)[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+            blocked = _read(queries, blocked, (keys, values), pages, place, window)
             softmax = jax.tree.map(reader.out_of_blocks, blocked)
-        return softmax.result().astype(q.dtype)[None], (keys[None], values[None])
+        return softmax.result().astype(q.dtype)[None], (keys, values)
 
     def attend(
         q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Cache
     ) -> tuple[Array, Cache]:
-        specs = ((_HEADS, _CACHE, P(BATCH)), P(), P())
+        specs = (_CACHE, (_HEADS, P(BATCH)), P(), P())
         mapped = jax.shard_map(on_device, in_specs=specs, out_specs=(_HEADS, _CACHE), check_vma=False)
-        return mapped(((q, k, v), cache, (slots, readers, places)), layer, window)
+        return mapped(cache, ((q, k, v), (slots, readers, places)), layer, window)
 
     return attend
 
@@ -122,13 +124,13 @@ def _read(
     q: Float[Array, "blocks queries heads dim"],
     softmax: RunningSoftmax,
     cache: Cache,
-    pages: Int[Array, "blocks entries"],
+    pages: Int[Array, "blocks kv_heads entries"],
     places: _Places,
     window: Array,
 ) -> RunningSoftmax:
     """`softmax` with the keys of each block's `pages` too."""
     blocks, queries, heads, dim = q.shape
-    _, kv_heads, size, _ = cache[0].shape
+    kv_heads, size = pages.shape[1], cache[0].shape[1]
     group, together = heads // kv_heads, _blocks_together(blocks, queries)
 
     def by_key_head(x: Array) -> Array:
@@ -145,16 +147,11 @@ def _read(
 
         def step(index: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             page, key_positions = (
-                jax.lax.dynamic_slice_in_dim(x, index * count, count, axis=1)
+                jax.lax.dynamic_slice_in_dim(x, index * count, count, axis=-1)
                 for x, count in ((pages, PAGES_PER_READ), (places.keys, PAGES_PER_READ * size))
             )
-            rows = page[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
             k, v = (
-                stored.reshape(-1, size, dim)
-                .at[rows]
-                .get(mode="promise_in_bounds")
-                .view(q.dtype)
-                .reshape(together, kv_heads, -1, dim)
+                stored.at[page].get(mode="promise_in_bounds").view(q.dtype).reshape(*page.shape[:2], -1, dim)
                 for stored in cache
             )
             distance = positions - key_positions[:, None, None]

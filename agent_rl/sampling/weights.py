@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from agent_rl.model import shardings
+from agent_rl.model import shardings, storage_dtype
 
 
 def host_mesh(mesh: Mesh) -> Mesh:
@@ -35,8 +35,9 @@ def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
 
     def copy(path: tuple, leaf: jax.Array, target: NamedSharding) -> jax.Array:
         kind = sampling_dtype(path, leaf, dtype)
-        if needs_copy(leaf, kind, target):
-            leaf = _cast(target, kind)(leaf)
+        stored = storage_dtype(kind, mesh) if path[-1].key == "kernel" else kind
+        if needs_copy(leaf, stored, target):
+            leaf = _cast(target, kind, stored)(leaf)
         shards = [shard.data for shard in leaf.addressable_shards]
         return jax.make_array_from_single_device_arrays(leaf.shape, NamedSharding(mesh, target.spec), shards)
 
@@ -44,5 +45,5 @@ def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
 
 
 @functools.cache
-def _cast(target: NamedSharding, dtype: Any) -> Any:
-    return jax.jit(lambda weight: weight.astype(dtype), out_shardings=target)
+def _cast(target: NamedSharding, dtype: Any, stored: Any) -> Any:
+    return jax.jit(lambda weight: weight.astype(dtype).view(stored), out_shardings=target)

@@ -1,10 +1,15 @@
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
 
-from agent_rl.sampling import Request, Sampler, programs
+from agent_rl.sampling import Request, Sampler, batches, programs
+from agent_rl.sampling.pages import Pages
+from agent_rl.sampling.sampler import decode_rows
 from agent_rl.sampling.weights import host_mesh
 from agent_rl.training import packing, scoring
 from agent_rl.training.speed import Meter
@@ -139,3 +144,38 @@ def test_tokens_are_drawn_with_their_probabilities():
     assert counts[likely].sum() == draws
     assert scipy.stats.chisquare(counts[likely], draws * expected[likely]).pvalue > 0.01
     np.testing.assert_allclose(logprobs, np.log(expected[tokens]), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_rows_shared_and_own_pages_are_its_context_however_groups_thin_out(seed):
+    rng, pages, members = np.random.default_rng(seed), Pages(400, 4, 64), []
+    listing, count = rng.integers(9, size=rng.integers(12)).tolist(), rng.integers(1, 33)
+    prompts = [listing + rng.integers(9, size=rng.integers(1, 12)).tolist() for _ in range(1 + seed)]
+    for key, group in enumerate(rng.integers(len(prompts), size=count)):
+        ids = np.int32(prompts[group] + rng.integers(9, size=rng.integers(6)).tolist())
+        context, _ = pages.admit(key, ids, 2, False)
+        members.append(batches.Row(context, pages.slots(context), np.zeros((2, 2)), 1.0, group, [0]))
+    rows = batches.next_rows([members], decode_rows(int(count)), 2, 64)
+    (shared, blocks), (own, _) = jax.tree.map(lambda x: x[0], (rows.shared, rows.own))
+    for index, row in enumerate(members):
+        block, place = divmod(blocks.places[index], blocks.tokens.shape[1])
+        assert blocks.tokens[block, place] == index
+        assert (shared.first[block], own.first[index]) == (0, shared.counts[block].sum())
+        entries = [*zip(shared.pages[block], shared.counts[block], strict=True)]
+        entries += zip(own.pages[index], own.counts[index], strict=True)
+        assert [e for e in entries if e[1]] == [*zip(row.context.pages, row.context.counts, strict=True)]
+    if not seed:  # One group: the whole pages of its prompt are read once for each block.
+        assert count > 1 and shared.counts[0].sum() >= len(prompts[0]) // 4 * 4 > 0
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_decoding_never_copies_the_cache(kv_heads):
+    arch = dataclasses.replace(ARCH, kv_heads=kv_heads)
+    model = random_model(arch=arch)
+    sampler = Sampler(arch, model.mesh, "float32", (1,), LENGTH, 8, cache_tokens=2**16)
+    rows, cache = batches.empty_rows(1, 8, 4, sampler.table_entries), (sampler.cache_shape,) * 2
+    with jax.set_mesh(model.mesh):
+        lowered = programs.decode.lower(
+            model.variables, cache, rows, 0, arch=arch, dtype="float32", stop_ids=(1,)
+        )
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * sampler.cache_shape.size / 10
