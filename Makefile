@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --d
 # Packages are compiled as they are first imported, and every later process should reuse that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow lint
+.PHONY: quickstart test test-slow lint bench bench-shapes
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agent-rl train --config=quickstart --workdir=runs/quickstart
@@ -21,6 +21,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Options go in ARGS, as in: make bench ARGS="--turns=10 --beside trl"
+bench: $(VENV)/.installed
+	@$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-shapes: $(VENV)/.installed
+	@$(BIN)/python -m benchmarks.speed.shapes $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'

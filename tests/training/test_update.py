@@ -10,7 +10,7 @@ import pytest
 from agent_rl import UsageError
 from agent_rl.config import OptimizerConfig
 from agent_rl.losses import Tokens
-from agent_rl.training import logits, packing, update
+from agent_rl.training import logits, packing, scoring, update
 from agent_rl.training.batch import Batch
 from agent_rl.training.learner import Learner, Lesson, learning_rate, make_objective
 from agent_rl.training.speed import Meter
@@ -152,6 +152,17 @@ def test_the_backward_pass_keeps_no_logits():
         arguments = (jnp.zeros((1, tokens, 16)), jnp.zeros((vocabulary, 16)), pack.targets)
         memory = jax.jit(jax.value_and_grad(total, (0, 1))).lower(*arguments).compile().memory_analysis()
     assert memory.temp_size_in_bytes < tokens * vocabulary * 4 / 4
+
+
+def test_a_long_rows_gradient_has_no_tokens_by_tokens_array():
+    tokens, model = 16384, random_model()
+
+    def total(variables, pack):
+        return scoring.pack_logprobs(variables, pack, jnp.float32(1), ARCH, "float32", "full").sum()
+
+    with jax.set_mesh(model.mesh):
+        compiled = jax.jit(jax.grad(total)).lower(model.variables, packing.empty_pack(1, tokens)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < tokens * tokens / 4
 
 
 def test_ten_ragged_steps_compile_at_most_once_for_each_bucket(caplog):
