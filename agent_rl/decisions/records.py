@@ -1,6 +1,5 @@
 """Files of decisions: JSON Lines with the fields of `Decision`."""
 
-import dataclasses
 import json
 import math
 import typing
@@ -19,8 +18,11 @@ FORMAT_VERSION = 1
 MAX_DECISIONS = 1_000_000
 _ROUNDING = 0.02
 """How far from 1 probabilities may sum. People round them."""
-_PLAIN = {"after_mistake": bool, "sibling": int, "turn": int}
-_NAMES = {"label_source": ("answer-key", "model-labelled"), "actor": typing.get_args(Actor)}
+_WORDS: dict[str, dict[str, Any]] = {
+    "label_source": {word: word for word in ("answer-key", "model-labelled")},
+    "actor": {word: word for word in typing.get_args(Actor)},
+    "after_mistake": {"true": True, "false": False, "1": True, "0": False},
+}
 
 
 def to_line(decision: Decision) -> str:
@@ -71,7 +73,7 @@ def _parse(record: Any, needs: Iterable[str]) -> Decision:
     if not isinstance(record, dict):
         raise ValueError("a decision must be an object with state, question, options and gold")
     given = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    if str(given.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+    if spelled(given.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise ValueError(f"this release reads format version {FORMAT_VERSION} only")
     options = checked_options(given.get("options"))
     for name in ("state", *needs):
@@ -81,22 +83,24 @@ def _parse(record: Any, needs: Iterable[str]) -> Decision:
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("its state and its question must be text")
     state, question = map(storable, texts)
-    values: dict[str, Any] = {"task_id": str(given.get("task_id", ""))}
+    values: dict[str, Any] = {"task_id": spelled(given["task_id"]) if given.get("task_id", "") != "" else ""}
     for name in given.keys() & {"gold", "answer"}:
         values[name] = _option(name, given[name])
         if values[name] not in options:
             raise ValueError(f"its {name}, {values[name]!r:.80}, is not among its options {options!r:.200}")
     for name in given.keys() & {"teacher", "probabilities"}:
         values[name] = _probabilities(name, given[name], options)
-    for name in given.keys() & {*_PLAIN, *_NAMES}:
-        values[name] = given[name]
-        if name in _NAMES and given[name] not in _NAMES[name]:
-            raise ValueError(f"{name} must be one of {', '.join(_NAMES[name])}, not {given[name]!r:.80}")
-        if name in _PLAIN and not isinstance(given[name], int):
-            raise ValueError(
-                f"{name} must be {'true or false' if _PLAIN[name] is bool else 'a whole number'}"
-            )
-    return dataclasses.replace(Decision(state, question, options), **values)
+    for name, meanings in _WORDS.items():
+        if given.get(name, "") != "":
+            word = spelled(given[name]).strip().lower()
+            if word not in meanings:
+                raise ValueError(f"{name} must be one of {', '.join(meanings)}, not {given[name]!r:.80}")
+            values[name] = meanings[word]
+    for name in given.keys() & {"sibling", "turn"}:
+        if not (text := spelled(given[name]).strip()).isdecimal():
+            raise ValueError(f"{name} must be a whole number, not {given[name]!r:.80}")
+        values[name] = int(text)
+    return Decision(state, question, options, **values)
 
 
 def _probabilities(name: str, values: Any, options: list[str]) -> list[float]:

@@ -76,6 +76,12 @@ def test_records_read_as_people_write_them_and_as_we_do(tmp_path):
     assert records.read(tmp_path / "own.jsonl") == [decision]
 
 
+def test_a_table_that_was_saved_as_json_reads_the_same(tmp_path):
+    saved = {"format_version": 1.0, "task_id": 7.0, "turn": 2.0, "after_mistake": "TRUE", "label_source": ""}
+    (decision,) = records.read(write(tmp_path, GOOD | saved | {"Actor": " Script"}))
+    assert decision == Decision(**GOOD, actor="script", after_mistake=True, task_id="7", turn=2)
+
+
 def test_too_many_records_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "MAX_DECISIONS", 2)
     with pytest.raises(UsageError, match="more than 2 decisions"):
