@@ -16,7 +16,7 @@ _WRONG_FILE = "Check that it is the right file."
 def check_size(path: epath.Path, limit: int, cure: str = _WRONG_FILE) -> None:
     """Refuses a file of more than `limit` bytes without reading it."""
     try:
-        size = path.stat().length
+        size = epath.Path(path).stat().length
     except OSError as error:
         raise unreadable(path, error) from error
     if size > limit:

@@ -179,8 +179,8 @@ def test_a_small_model_compiles_for_a_pod_with_splash_and_decodes_without_moving
     smallest_shard = 512 * 128  # Of one layer's key projection, on a sampler's chip.
     assert 0 < largest_exchange(hlo["decode"]) < smallest_shard <= largest_exchange(hlo["accumulate"])
     assert "f32[2,1,512,512]" in hlo["accumulate"]  # Each layer's input, with half of the tokens.
-    cache = r"bf16\[(1,)?258,1,16,128\]\S* (copy|transpose)\("
-    assert "258,1,16,128]" in hlo["decode"] and not re.search(cache, hlo["prefill"] + hlo["decode"])
+    cache = r"bf16\[(258,16|4128),128\]\S* (copy|transpose)\("
+    assert "[258,16,128]" in hlo["decode"] and not re.search(cache, hlo["prefill"] + hlo["decode"])
 
 
 def largest_exchange(hlo):
