@@ -23,7 +23,7 @@ MAX_NAMED_LINES = 100
 def define(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=flags)
     absl_flags.DEFINE_bool(
-        "same_observation",
+        "same-observation",
         False,
         "Count a repeated tool call only if its result did not change, as for polling or scrolling.",
         flag_values=flags,
@@ -53,8 +53,9 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
             print("Further bad lines are only counted.", file=sys.stderr)
 
     episodes = (episode for path in arguments for episode in read_episodes(path, skip))
-    cutter = Cutter(flags.same_observation)
-    counts = count_loops(cutter.watch(episodes) if out else episodes, same_observation=flags.same_observation)
+    same_observation = flags["same-observation"].value
+    cutter = Cutter(same_observation)
+    counts = count_loops(cutter.watch(episodes) if out else episodes, same_observation=same_observation)
     counts["bad_lines"] = bad_lines
     if out:
         _write_tasks(cutter, out)

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from agent_rl.decisions.menu import Menu, Question, Special
+from agent_rl.decisions.menu import Menu, Question, Special, spelled
 from agent_rl.envs.faults import ContractError
 from agent_rl.envs.protocol import DecisionState
 from agent_rl.envs.runners import Runner, Session
@@ -50,8 +50,10 @@ class AnswerKey:
         def ask(question: Question) -> Play[Any]:
             state = DecisionState(task, menu.messages, question.tool, question.argument, question.arguments)
             answer = yield session.call("gold", state, list(question.values))
-            if answer is None:
+            if answer is None and question.tool is None:
                 return Special.OTHER
+            if answer is None:
+                return Special.OMIT if question.option(Special.OMIT) else ""
             if not isinstance(answer, str | int | float | list | dict):
                 raise ContractError(f"gold must return an option or a JSON value, not {answer!r:.80}")
             if isinstance(answer, str) and answer in question.values:
@@ -64,5 +66,9 @@ class AnswerKey:
 
 
 def departs(menu: Menu, action: Action, gold: Action) -> bool:
-    """Whether `action` answers some question otherwise than `gold` does. Free text is not compared."""
-    return any(question.answer(action) != question.answer(gold) for question in menu.path(gold))
+    """Whether `action` differs from `gold` in an answer, or in a value that is no option and no free text."""
+    if any(question.answer(action) != question.answer(gold) for question in menu.path(gold)):
+        return True
+    given, wanted = (one.calls[0].arguments if one.calls else {} for one in (action, gold))
+    exact = {name: v for name, v in wanted.items() if not isinstance(v, str) or len(v.split()) == 1}
+    return any(given.get(name) != v and spelled(given.get(name)) != spelled(v) for name, v in exact.items())

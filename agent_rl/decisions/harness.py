@@ -16,7 +16,7 @@ from agent_rl.decisions.mistakes import Script
 from agent_rl.envs.faults import ContractError
 from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, Actor, Decision, Episode, Message, Tool, Turn
-from agent_rl.rollout.policies import Agent, Asked, Job, Policy
+from agent_rl.rollout.policies import Agent, Asked, Job, Policy, PromptTooLong
 from agent_rl.rollout.scheduler import Play
 from agent_rl.sampling import SampleFuture
 
@@ -60,6 +60,21 @@ class Harness(Policy):
         for future, logits in zip(futures, self.cast.score(decisions), strict=True):
             future.set_result(logits)
 
+    def settle(self, episode: Episode) -> None:
+        """Counts the executor's calls, one for each action that it wrote, and the irreversible errors.
+
+        An environment that reports those errors itself knows better: an action may be right without being
+        gold. Where it gives no key for a state, the state's text stands in.
+        """
+        for turn in episode.turns:
+            if turn.state_key is None and turn.decisions:
+                turn.state_key = f"{seeds.derive(turn.decisions[0].state):016x}"
+        episode.metrics["executor_calls"] = float(sum(turn.actor == "executor" for turn in episode.turns))
+        if judged := [
+            turn.irreversible_error for turn in episode.turns if turn.irreversible_error is not None
+        ]:
+            episode.metrics.setdefault("irreversible_errors", float(sum(judged)))
+
 
 class _HarnessAgent(Agent):
     def __init__(self, harness: Harness, job: Job, tools: Sequence[Tool], session: Session):
@@ -78,7 +93,7 @@ class _HarnessAgent(Agent):
         if key:
             gold = yield from key.action(self._session, menu, self._job.task)
         elif cast.executor_labels:
-            if (written := (yield from self._executor.act(messages))) is None:
+            if (written := (yield from self._execute(messages))) is None:
                 return None
             gold = written[0]
 
@@ -90,7 +105,7 @@ class _HarnessAgent(Agent):
                 lambda question: self._ask(menu, question, random, put), self._harness.config.finish_reply
             )
         if action is None:
-            if (written := written or (yield from self._executor.act(messages))) is None:
+            if (written := written or (yield from self._execute(messages))) is None:
                 return None
             action, turn = (
                 written[0],
@@ -106,6 +121,15 @@ class _HarnessAgent(Agent):
 
     def close(self) -> None:
         self._executor.close()
+
+    def _execute(self, messages: Sequence[Message]) -> Play[tuple[Action, Turn] | None]:
+        """If the chooser has filled the executor's context, that is a token cap and no failure."""
+        try:
+            return (yield from self._executor.act(messages))
+        except PromptTooLong:
+            if self._turns:
+                return None
+            raise
 
     def _decision(
         self, menu: Menu, question: Question, actor: Actor | None, answer: str | None = None
@@ -169,20 +193,6 @@ def decisions_of(episodes: Sequence[Episode]) -> list[Decision]:
     """The labelled decisions of the episodes that did not break."""
     turns = (turn for episode in episodes if not episode.failed for turn in episode.turns)
     return [decision for turn in turns for decision in turn.decisions if decision.gold is not None]
-
-
-def settle(episode: Episode) -> None:
-    """Counts the executor's calls, one for each action that it wrote, and the irreversible errors.
-
-    An environment that reports those errors itself knows better: an action may be right without being gold.
-    Where it gives no key for a state, the state's text stands in.
-    """
-    for turn in episode.turns:
-        if turn.state_key is None and turn.decisions:
-            turn.state_key = f"{seeds.derive(turn.decisions[0].state):016x}"
-    episode.metrics["executor_calls"] = float(sum(turn.actor == "executor" for turn in episode.turns))
-    if judged := [turn.irreversible_error for turn in episode.turns if turn.irreversible_error is not None]:
-        episode.metrics.setdefault("irreversible_errors", float(sum(judged)))
 
 
 def reward(episode: Episode, config: DecisionConfig) -> float:

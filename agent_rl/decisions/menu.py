@@ -80,14 +80,18 @@ def topic(question: str) -> str:
 
 
 def state_text(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-    """A conversation as a chooser reads it. It only grows, so an episode's decisions share their start."""
+    """A conversation as a chooser reads it. It only grows, so an episode's decisions share their start.
+
+    A text's later lines are indented, so that none can pass for another speaker's.
+    """
     functions = (tool["function"] for tool in tools)
     lines = [
         f"Tool {f['name']}: {' '.join(f['description'].split())}" for f in functions if f.get("description")
     ]
     for message in messages:
         action = Action.from_message(message)
-        lines += [f"{_SPEAKERS[message['role']]}: {part}" for part in (action.text, *action.calls) if part]
+        parts = ("\n  ".join(str(part).splitlines()) for part in (action.text, *action.calls) if part)
+        lines += [f"{_SPEAKERS[message['role']]}: {part}" for part in parts]
     return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """A decision as a prompt: the state, the question, and each option followed by its letter."""
 
 import functools
+import json
 import os
 import string
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,8 @@ _CACHED_TEXTS = 2**14
 
 def option_text(option: str) -> str:
     """What comes before a letter. In this order, the letter's position has already seen its option."""
-    return f" {option}="
+    ambiguous = "=" in option or not option.isprintable()  # It could pass for several options.
+    return f" {json.dumps(option, ensure_ascii=False) if ambiguous else option}="
 
 
 def _parts(decision: Decision) -> list[str]:

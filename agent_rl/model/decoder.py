@@ -75,7 +75,7 @@ class Projection(nn.Module):
     dtype: DTypeLike
 
     def __call__(self, x: Array) -> Array:
-        kernel = self.get_variable("params", "kernel")
+        kernel: Array = self.get_variable("params", "kernel")
         y = matmul(x, kernel.view(self.dtype) if kernel.dtype == jnp.uint16 else kernel, self.dtype)
         if self.has_variable("lora", "a"):
             low = checkpoint_name(matmul(x, self.get_variable("lora", "a"), self.dtype), "product")

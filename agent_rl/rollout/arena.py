@@ -46,6 +46,7 @@ class Arena:
             plays, policy.advance, config.concurrency, config.lockstep, clock or scheduler.Clock()
         )
         for episode in episodes:
+            policy.settle(episode)
             self._settle_reward(episode)
         if count > 1:
             shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]

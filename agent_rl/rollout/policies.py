@@ -10,7 +10,7 @@ from agent_rl.chat import Chat
 from agent_rl.config import RolloutConfig
 from agent_rl.envs.faults import ContractError
 from agent_rl.envs.runners import Session
-from agent_rl.episode import Action, Message, Task, Tool, Turn
+from agent_rl.episode import Action, Episode, Message, Task, Tool, Turn
 from agent_rl.rollout.conversations import Conversations
 from agent_rl.rollout.scheduler import Play
 from agent_rl.sampling import Request, Sampler
@@ -45,6 +45,10 @@ class PolicyError(Exception):
     """The policy could not act, through no fault of the agent. Its episode has no outcome."""
 
 
+class PromptTooLong(PolicyError):
+    """The first context that an agent is shown leaves it no room to reply."""
+
+
 class Agent(Protocol):
     """A policy's part in one episode."""
 
@@ -63,6 +67,10 @@ class Policy(Protocol):
 
     def advance(self) -> None:
         """Does some of the device work that agents wait for."""
+        return
+
+    def settle(self, episode: Episode) -> None:
+        """Adds the policy's own metrics to a finished episode, before a user's reward reads them."""
         return
 
 
@@ -112,7 +120,7 @@ class ModelAgent(Agent):
         room = min(reply_limit(asked, config), config.max_tokens - length)
         if room < 1:
             if not self._turns:
-                raise PolicyError(too_long(length, config))
+                raise PromptTooLong(too_long(length, config))
             return None
         if elsewhere:  # The last conversation stays cached for as long as there is room: it may go on.
             self.close()

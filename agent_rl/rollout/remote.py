@@ -7,7 +7,7 @@ from agent_rl.config import RolloutConfig
 from agent_rl.endpoint import ContextFull, Endpoint, EndpointError
 from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, Message, Tool, Turn
-from agent_rl.rollout.policies import Agent, Asked, Job, Policy, PolicyError, reply_limit
+from agent_rl.rollout.policies import Agent, Asked, Job, Policy, PolicyError, PromptTooLong, reply_limit
 from agent_rl.rollout.scheduler import Play
 
 
@@ -39,9 +39,11 @@ class _EndpointAgent(Agent):
                 tools=asked.tools if asked else self._tools,
                 stop=[*config.stop, *(asked.stop if asked else ())],
             )
-        except EndpointError as error:
-            if isinstance(error, ContextFull) and self._turns:
+        except ContextFull as error:
+            if self._turns:
                 return None
+            raise PromptTooLong(str(error)) from None
+        except EndpointError as error:
             raise PolicyError(str(error)) from None
         self._turns += 1
         return reply.action, Turn(truncated=reply.truncated)

@@ -25,7 +25,7 @@ _SETTINGS = (
     "rollout.stop", "rollout.history_turns", "rollout.capped",
 )  # fmt: skip
 """The keys, and beginnings of keys, that decide what an episode is."""
-_DECISION_SETTINGS = tuple(
+_DECISION_SETTINGS = ("endpoint.model",) + tuple(
     f"decision.{key}"
     for key in (
         "executor",

@@ -139,6 +139,9 @@ def test_a_chooser_takes_messages_and_any_number_of_options(exported, tmp_path):
     assert len(many.probabilities) == 54 and sum(many.probabilities.values()) == pytest.approx(1)
     with pytest.raises(UsageError, match="no options"):
         chooser.choose("", [])
+    for state, more in ((None, {}), ("", {"question": None}), ([], {"tools": [{"name": "read"}]})):
+        with pytest.raises(UsageError, match="Cannot choose"):
+            chooser.choose(state, options, **more)
     shutil.copytree(exported, tmp_path, dirs_exist_ok=True)
     for threshold, defer in ((0.5, False), (1, True), (None, True)):
         (tmp_path / "chooser.json").write_text(

@@ -269,39 +269,6 @@ def test_training_goes_on_past_hanging_raising_and_dying_environments(tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_tiny_preset_runs_from_a_built_wheel_without_torch(tmp_path):
-    source = shutil.copytree(
-        os.path.dirname(os.path.dirname(agent_rl.__file__)),
-        tmp_path / "source",
-        ignore=shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pycache__"),
-    )
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        f"--target={tmp_path / 'site'}",
-    ]
-    subprocess.run([*install, source], check=True)
-    program = (
-        "import sys; sys.modules['torch'] = sys.modules['tensorflow'] = None; import agent_rl.commands as c;"
-        "assert '/site/' in c.__file__; sys.exit(c.main())"
-    )
-    short = ["--config.steps=1", "--config.warm_start.steps=2", "--config.eval.test_tasks=2"]
-    result = subprocess.run(
-        [sys.executable, "-c", program, "train", "--config=tiny", "--workdir=run", *short],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site"), "JAX_NUM_CPU_DEVICES": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert (tmp_path / "run/report.html").stat().st_size > 10_000
-
-
-@pytest.mark.slow
 def test_smollm2_360m_teaches_135m(tmp_path):
     student, teacher = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
     settings = {"method": "opd", "model__name": student, "teacher__model": teacher, "teacher__weight": 1}

@@ -1,5 +1,6 @@
 """A step's decisions. To the loss each is one action token: the letter of its answer."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -18,6 +19,8 @@ def within_letters(decision: Decision, keep: str | None, letters: int) -> Decisi
     """Above that many options, `keep` trains against the likeliest rivals, or else against the first."""
     if len(decision.options) <= letters:
         return decision
+    if decision.teacher and decision.gold and mixed_target(decision, 0.0).max() == 1:
+        decision = dataclasses.replace(decision, teacher=None)  # It may only seem right once rivals are cut.
     ranks = -np.array(decision.probabilities or np.zeros(len(decision.options)))
     ranks[decision.options.index(str(keep))] = -np.inf
     return decision.reordered(sorted(np.argsort(ranks, kind="stable")[:letters].tolist()))

@@ -102,7 +102,13 @@ class Chooser:
             texts = records.checked_options(options)
         except ValueError as error:
             raise UsageError(f"Cannot choose: {error}.") from None
-        text = state if isinstance(state, str) else state_text(list(map(plain_message, state)), tools)
+        if not isinstance(state, str | list | tuple) or not isinstance(question, str):
+            raise UsageError("Cannot choose: state must be text or a list of messages, and question text.")
+        try:
+            text = state if isinstance(state, str) else state_text([*map(plain_message, state)], tools or ())
+        except (KeyError, TypeError, AttributeError):
+            form = '{"type": "function", "function": {"name", "description", "parameters"}}'
+            raise UsageError(f"Cannot choose: tools must be a list of {form}.") from None
         (logits,) = self.score([Decision(text, question, texts)])
         if logits is None:
             raise UsageError(f"The prompt is longer than the model's context of {self._context} tokens.")

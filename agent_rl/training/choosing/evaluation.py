@@ -55,6 +55,8 @@ class Examination:
             if self._store:
                 self._store.write(split, decisions)
         accuracy = {"visited_accuracy": _mean([d.answer == d.gold for d in decisions])}
+        if not (split == "test" and self._config.bank):  # The bank is then the executor's own states.
+            accuracy["bank_accuracy"] = accuracy["visited_accuracy"]
         return [row | accuracy | self._labels() for row in rows], played
 
     def calibrate(self, score: Score) -> Calibration:

@@ -96,7 +96,6 @@ class Rig:
                 jobs, Harness(executor, self.key, config.decision, cast), clock, spare
             )
         for episode in episodes:
-            harness.settle(episode)
             if not (
                 config.env.reward or episode.failed or (episode.capped and config.rollout.capped == "zero")
             ):
