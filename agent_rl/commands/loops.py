@@ -53,7 +53,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
             print("Further bad lines are only counted.", file=sys.stderr)
 
     episodes = (episode for path in arguments for episode in read_episodes(path, skip))
-    same_observation = flags["same-observation"].value
+    same_observation = bool(flags["same-observation"].value)
     cutter = Cutter(same_observation)
     counts = count_loops(cutter.watch(episodes) if out else episodes, same_observation=same_observation)
     counts["bad_lines"] = bad_lines
