@@ -71,7 +71,8 @@ class Boards:
 
     def _scalars(self, row: dict[str, Any]) -> tuple[int, dict[str, float]]:
         """The stages follow each other on one axis."""
-        step = row["step"] + (self._config.warm_start.steps if row["stage"] == self._config.method else 0)
+        early = row["stage"] in ("executor", "base", "warm_start")
+        step = row["step"] + (0 if early else self._config.warm_start.steps)
         section = f"{row['split']}_t{row['temperature']:g}" if "split" in row else row["stage"]
         section += "_executor" * (row["stage"] == "executor")
         return step, {

@@ -126,7 +126,7 @@ def run(
     logging.getLogger("agent_rl.envs.contract").setLevel(logging.ERROR)  # Siblings are meant to differ.
     reporter, last, out = workload.Reporter(work), None, sys.stdout
     dtype = default_dtype() if work.dtype == "auto" else work.dtype
-    group = work.prompt + work.group_size * (work.length - work.prompt)
+    pack = max(64, min(work.prompt + work.group_size * (work.length - work.prompt), LARGEST_PACK))
 
     def on_step(_: Display, row: dict) -> None:
         nonlocal last
@@ -169,7 +169,7 @@ def run(
                 "max_reply_tokens": work.reply,
                 "concurrency": min(work.episodes, LARGEST_BATCH),
             },
-            "optimizer": {"learning_rate": workload.LEARNING_RATE, "pack_tokens": min(group, LARGEST_PACK)},
+            "optimizer": {"learning_rate": workload.LEARNING_RATE, "pack_tokens": pack},
             "skills": {"file": str(skills)},
             "eval": {"validation_tasks": 0, "test_tasks": 0},
         }

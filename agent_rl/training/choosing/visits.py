@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Callable, Sequence
 
-from agent_rl import seeds
+from agent_rl import hosts, seeds
 from agent_rl.analysis.runs import Run
 from agent_rl.decisions import records
 from agent_rl.decisions.harness import Cast, decisions_of
@@ -27,8 +27,9 @@ class Store:
         self._run = run
 
     def read(self, name: str) -> list[Decision] | None:
+        """All hosts look before any goes on, or a slow one would find what the first has written since."""
         path = self._run.path / FOLDER / f"{name}.jsonl"
-        return records.read(path) if path.exists() else None
+        return records.read(path) if all(hosts.gather(path.exists())) else None
 
     def write(self, name: str, decisions: Sequence[Decision]) -> None:
         path = self._run.path / FOLDER / f"{name}.jsonl"
