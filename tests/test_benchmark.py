@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from agent_rl import UsageError
-from agent_rl.model import locate
 from benchmarks.speed import __main__ as bench
+from benchmarks.speed import shapes
 from benchmarks.speed.processes import ROOT, Steps
 from benchmarks.speed.workload import Workload
 
@@ -46,10 +46,12 @@ def test_unequal_token_counts_stop_the_benchmark():
 @pytest.mark.slow
 def test_the_real_loop_plays_exactly_the_workloads_tokens():
     try:
-        locate(Workload.model)
+        shapes.write_model()
     except UsageError as error:
         pytest.skip(str(error))
-    work = Workload(tasks=1, group_size=2, turns=2, prompt=24, reply=2, observation=14, repeats=1)
+    work = Workload(
+        str(shapes.MODEL), tasks=1, group_size=2, turns=2, prompt=24, reply=2, observation=14, repeats=1
+    )
     command = [sys.executable, "-m", "benchmarks.speed", *work.flags(), "--beside"]
     done = subprocess.run(
         ["env", "JAX_NUM_CPU_DEVICES=1", *command], cwd=ROOT, capture_output=True, text=True

@@ -39,9 +39,9 @@ class Case:
 
 
 def _cases() -> dict[str, dict[str, Case]]:
-    base = Workload(str(MODEL), tasks=2, group_size=4, turns=3, repeats=2)
-    ragged = dataclasses.replace(base, tasks=8, group_size=8, turns=20, reply=48, repeats=1)
-    long = dataclasses.replace(base, tasks=1, group_size=8, turns=30, prompt=4000, reply=48, repeats=1)
+    base = Workload(str(MODEL), tasks=2, group_size=4, turns=3, repeats=1)
+    ragged = dataclasses.replace(base, tasks=8, group_size=8, turns=20, reply=48)
+    long = dataclasses.replace(base, tasks=1, group_size=8, turns=30, prompt=4000, reply=48)
 
     def grown(*settings: str, **changes: int) -> Case:
         return Case(dataclasses.replace(base, **changes), settings)
@@ -51,10 +51,7 @@ def _cases() -> dict[str, dict[str, Case]]:
             f"lockstep={on}": Case(ragged, ("rollout.concurrency=32", f"rollout.lockstep={on}"), True, True)
             for on in ("true", "false")
         },
-        "long": {
-            f"pack_tokens={size}": Case(long, (f"optimizer.pack_tokens={size}",), True)
-            for size in (8192, 16384)
-        },
+        "long": {"30 turns": Case(long, ("optimizer.pack_tokens=16384",), True)},
         "growth": {
             "base": grown(),
             "10× turns": grown(turns=30),
