@@ -259,9 +259,9 @@ class EvalConfig:
     """Held-out evaluation."""
 
     every: int = key(10, "Steps between validations; the last step is validated too.", least=1)
-    validation_tasks: int = key(64, "Validation tasks to use, at most; 0 switches it off.", least=0)
+    max_validation_tasks: int = key(64, "Validation tasks to use, at most; 0 switches it off.", least=0)
     validation_temperature: float = key(0.0, "Temperature of validation.", least=0)
-    test_tasks: int = key(128, "Test tasks to use, at most; 0 switches it off.", least=0)
+    max_test_tasks: int = key(128, "Test tasks to use, at most; 0 switches it off.", least=0)
     temperatures: tuple[float, ...] = key((0.7, 0.0), "Temperatures of the test.", least=0)
     samples: int = key(1, "Episodes for each task at temperatures above 0.", least=1)
 

@@ -239,8 +239,8 @@ def _check_together(config: Config) -> None:
         "A decision method has a harness of its own. Use env.name, and load_chooser in your agent.": (
             config.decides and config.env.harness is not None
         ),
-        "The gate is fitted on validation tasks. Raise eval.validation_tasks, or set decision.threshold.": (
-            config.decides and not config.eval.validation_tasks and config.decision.threshold is None
+        "The gate needs validation tasks. Raise eval.max_validation_tasks, or set decision.threshold.": (
+            config.decides and not config.eval.max_validation_tasks and config.decision.threshold is None
         ),
         "A decision method reads decisions from decision.data, and no episodes from sft.data.": (
             config.decides and config.sft.data is not None

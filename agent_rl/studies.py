@@ -17,6 +17,10 @@ from agent_rl.errors import UsageError, unknown
 
 MAX_SEEDS = 100
 _KEYS = ("base", "arms", "seeds", "baseline")
+_PATH_KEYS = {
+    *("model.name", "teacher.model", "sft.data", "skills.file", "skills.writer_model"),
+    *("decision.executor", "decision.teacher", "decision.data", "decision.mistakes", "decision.bank"),
+}
 _ARM_NAME = re.compile(r"\w[\w.+=-]{0,99}")
 
 
@@ -32,7 +36,9 @@ def study_files() -> dict[str, pathlib.Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def resolve(name_or_file: str, overrides: Sequence[str] = ()) -> Study:
+def resolve(
+    name_or_file: str, workdir: str, overrides: Sequence[str] = (), seeds: Sequence[int] | None = None
+) -> Study:
     """`overrides` change the base. An arm's own keys come after them, so that the arms stay apart."""
     path = study_files().get(name_or_file, pathlib.Path(name_or_file).expanduser())
     if not path.suffix and "/" not in name_or_file:
@@ -44,7 +50,7 @@ def resolve(name_or_file: str, overrides: Sequence[str] = ()) -> Study:
     for key in values:
         if key not in _KEYS:
             raise unknown("study key", str(key), _KEYS)
-    arms, seeds = _arms(values["arms"]), _seeds(values.get("seeds", (0, 1, 2)))
+    arms, seeds = _arms(values["arms"]), _seeds(values.get("seeds", (0, 1, 2)) if seeds is None else seeds)
     baseline = str(values.get("baseline") or next(iter(arms)))
     if baseline not in arms:
         raise unknown("baseline arm", baseline, arms)
@@ -52,14 +58,37 @@ def resolve(name_or_file: str, overrides: Sequence[str] = ()) -> Study:
     if isinstance(base, str) and base not in presets.preset_files() and (path.parent / base).is_file():
         base = path.parent / base
     runs = {
-        seed: {name: _config(name, base, [*overrides, *own], seed) for name, own in arms.items()}
+        seed: {
+            name: _config(name, base, [*overrides, *_own(name, arms, workdir, seed)], seed) for name in arms
+        }
         for seed in seeds
     }
     return Study(runs, baseline)
 
 
-def _arms(arms: Any) -> dict[str, list[str]]:
-    """Each arm's changes, spelled as flags are."""
+def run_folder(arm: str, seed: int) -> str:
+    """Where a run lies within its study's folder."""
+    return f"{arm}/seed_{seed}"
+
+
+def _own(name: str, arms: dict[str, dict[str, Any]], workdir: str, seed: int) -> list[str]:
+    """An arm's changes, spelled as flags are, with a path in place of each `@ARM`."""
+    earlier = list(arms)[: list(arms).index(name)]
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [placed(item) for item in value]
+        if not isinstance(value, str) or not value.startswith("@"):
+            return value
+        arm, slash, inside = value[1:].partition("/")
+        if arm not in earlier:
+            raise UsageError(f"In the arm {name}: {value} must name an arm that comes before it.")
+        return f"{workdir.rstrip('/')}/{run_folder(arm, seed)}{slash}{inside}"
+
+    return [f"{key}={_spelled(placed(v) if key in _PATH_KEYS else v)}" for key, v in arms[name].items()]
+
+
+def _arms(arms: Any) -> dict[str, dict[str, Any]]:
     if not (isinstance(arms, Mapping) and arms and all(isinstance(own, Mapping) for own in arms.values())):
         raise UsageError('A study\'s arms map names to changes, as in {"grpo": {"method": "grpo"}}.')
     if len(arms) > MAX_ARMS:
@@ -67,10 +96,7 @@ def _arms(arms: Any) -> dict[str, list[str]]:
     for name in arms:
         if not isinstance(name, str) or not _ARM_NAME.fullmatch(name):
             raise UsageError(f"The arm {name!r} names a folder. Use letters, digits and _ . + = - only.")
-    return {
-        name: [f"{key}={_spelled(value)}" for key, value in presets.flatten(own).items()]
-        for name, own in arms.items()
-    }
+    return {name: presets.flatten(own) for name, own in arms.items()}
 
 
 def _spelled(value: Any) -> str:
@@ -89,11 +115,13 @@ def _seeds(seeds: Any) -> list[int]:
 
 def _config(arm: str, base: Any, overrides: Sequence[str], seed: int) -> Config:
     if any(override.removeprefix("--config.").startswith("seed=") for override in overrides):
-        raise UsageError("A study sets each run's seed. Change `seeds` in its file.")
+        raise UsageError("A study sets each run's seed. Use --seeds, or change `seeds` in its file.")
     try:
         config = presets.resolve(base, [*overrides, f"seed={seed}"])
     except UsageError as error:
         raise UsageError(f"In the arm {arm}: {error}") from error
-    if not config.eval.test_tasks or not config.eval.temperatures:
-        raise UsageError(f"The arm {arm} has no test to compare. Set eval.test_tasks and eval.temperatures.")
+    if not config.eval.max_test_tasks or not config.eval.temperatures:
+        raise UsageError(
+            f"The arm {arm} has no test to compare. Set eval.max_test_tasks and eval.temperatures."
+        )
     return config

@@ -39,8 +39,8 @@ def measure(process, workdir):
 
 def watch(steps, overrides, workdir):
     """The measures after each step."""
-    flags = small.flags(steps=steps, eval__validation_tasks=2, eval__every=20, records__checkpoint_every=20,
-                        records__keep_episodes=4)  # fmt: skip
+    flags = small.flags(steps=steps, eval__max_validation_tasks=2, eval__every=20,
+                        records__checkpoint_every=20, records__keep_episodes=4)  # fmt: skip
     command = [sys.executable, "-u", "-m", "agent_rl", "train", f"--workdir={workdir}"]
     (base := workdir.with_suffix(".json")).write_text("{}")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Compiling would take longest.

@@ -19,7 +19,7 @@ from agent_rl.analysis.runs import Run
 
 SEEDS = (0, 1, 2)
 SEARCHED, PER_STEP = 256, 64
-SETTINGS = ["method=grpo", "warm_start.steps=0", "eval.temperatures=0", "eval.test_tasks=256"]
+SETTINGS = ["method=grpo", "warm_start.steps=0", "eval.temperatures=0", "eval.max_test_tasks=256"]
 
 
 def find_mistakes(start: str, workdir: pathlib.Path) -> pathlib.Path:
@@ -27,7 +27,7 @@ def find_mistakes(start: str, workdir: pathlib.Path) -> pathlib.Path:
     logs, mistakes = [workdir / "train.jsonl", workdir / "test.jsonl"], workdir / "mistakes.jsonl"
     for log in logs:
         if not log.exists():
-            settings = [*SETTINGS, f"env.test_tasks=split:{log.stem}", f"eval.test_tasks={SEARCHED}"]
+            settings = [*SETTINGS, f"env.test_tasks=split:{log.stem}", f"eval.max_test_tasks={SEARCHED}"]
             commands.main(
                 ["evaluate", f"--model={start}", f"--out={log}", *(f"--config.{s}" for s in settings)]
             )
@@ -44,7 +44,11 @@ def main(start: str, folder: str, *budgets: str) -> None:
     for budget in sorted(map(int, budgets or [768])):
         arms, recovery = {}, {}
         for arm, share, episodes in (("grpo", 0, budget), ("mistakes", 0.25, budget - SEARCHED)):
-            own = ["eval.validation_tasks=0", f"env.mistake_share={share}", f"steps={episodes // PER_STEP}"]
+            own = [
+                "eval.max_validation_tasks=0",
+                f"env.mistake_share={share}",
+                f"steps={episodes // PER_STEP}",
+            ]
             paths = {seed: workdir / arm / f"seed_{seed}" for seed in SEEDS}
             rows = [
                 agent_rl.train(presets.resolve("tiny", [*shared, *own, f"seed={seed}"]), path)[-1]

@@ -20,6 +20,6 @@ def get_config() -> ConfigDict:
     config.warm_start.update(steps=5000, learning_rate=1.5e-3)
     config.rollout.update(tasks=8, group_size=8, max_turns=10, max_tokens=512, concurrency=128)
     config.optimizer.update(learning_rate=5e-5, warmup_steps=10, schedule="cosine", pack_tokens=1024)
-    config.eval.update(every=10, validation_tasks=128, test_tasks=256, temperatures=(0.0,))
+    config.eval.update(every=10, max_validation_tasks=128, max_test_tasks=256, temperatures=(0.0,))
     config.records.checkpoint_every = 500
     return config

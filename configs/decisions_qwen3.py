@@ -30,6 +30,6 @@ def get_config() -> ConfigDict:
     config.grpo.update(step_weight=1.0, kl=0.02)  # Published.
     config.optimizer.learning_rate = 1e-5  # Published.
     config.optimizer.pack_tokens = 8192  # Ours.
-    config.eval.update(validation_tasks=128, test_tasks=256, temperatures=(0.0,))  # Ours.
+    config.eval.update(max_validation_tasks=128, max_test_tasks=256, temperatures=(0.0,))  # Ours.
     config.records.checkpoint_every = 50
     return config

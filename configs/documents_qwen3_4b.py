@@ -15,5 +15,5 @@ def get_config() -> ConfigDict:
     config.rollout.update(max_turns=30, max_reply_tokens=6144, max_observation_chars=8000, capped="zero")
     config.warm_start.update(steps=10, learning_rate=1e-5)
     config.skills.per = "family"
-    config.eval.update(validation_tasks=32, test_tasks=100)
+    config.eval.update(max_validation_tasks=32, max_test_tasks=100)
     return config

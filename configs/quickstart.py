@@ -18,6 +18,6 @@ def get_config() -> ConfigDict:
     config.optimizer.update(learning_rate=2e-5, pack_tokens=512)
     config.teacher.max_hint_tokens = 64
     config.skills.per = "family"
-    config.eval.update(every=4, validation_tasks=32, test_tasks=64)
+    config.eval.update(every=4, max_validation_tasks=32, max_test_tasks=64)
     config.records.keep_checkpoints = 1
     return config

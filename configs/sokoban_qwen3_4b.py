@@ -34,6 +34,6 @@ def get_config() -> ConfigDict:
 
     config.skills.update(per="task", bandit="reward")  # Published.
     config.skills.writer = "local"  # A frozen language model is published. That it is the base model is ours.
-    config.eval.update(every=10, validation_tasks=32)  # Ours.
-    config.eval.test_tasks = 64  # Published.
+    config.eval.update(every=10, max_validation_tasks=32)  # Ours.
+    config.eval.max_test_tasks = 64  # Published.
     return config

@@ -32,8 +32,8 @@ SETTINGS = {
     "teacher.weight": 0.1,
     "teacher.max_hint_tokens": 32,
     "skills.per": "family",
-    "eval.validation_tasks": 0,
-    "eval.test_tasks": 0,
+    "eval.max_validation_tasks": 0,
+    "eval.max_test_tasks": 0,
 }
 
 

@@ -238,7 +238,7 @@ def test_a_real_server_answers_and_plays(real_server, capsys, monkeypatch):
         assert cut.truncated and whole.action.text.startswith(cut.action.text)
         with pytest.raises(ContextFull):
             submit(client, [{"role": "user", "content": "word " * 300}]).result()
-    flags = small.flags(eval__test_tasks=2, endpoint__url=url, rollout__max_reply_tokens=3)
+    flags = small.flags(eval__max_test_tasks=2, endpoint__url=url, rollout__max_reply_tokens=3)
     assert main(["evaluate", "--policy=endpoint", f"--model={model}", "--json", *flags]) == 0
     for row in json.loads(capsys.readouterr().out)["results"]:
         assert (row["episodes"], row["failed"], row["turns"]) == (2, 0, 2)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[1]
 OLDEST_JAX = "0.10.0"
 BRIEF = ("warm_start.steps=2", "steps=2", "rollout.tasks=2", "rollout.group_size=2", "rollout.max_turns=2",
-         "eval.validation_tasks=2", "eval.test_tasks=2", "eval.temperatures=0")  # fmt: skip
+         "eval.max_validation_tasks=2", "eval.max_test_tasks=2", "eval.temperatures=0")  # fmt: skip
 
 
 def run(*command, cwd, **variables):

@@ -18,7 +18,8 @@ preset = "tiny" if preset == "quickstart" else preset
 overrides += [
     "model.scratch.width=16", "model.scratch.mlp_width=32", "model.scratch.layers=1", "steps=2",
     "warm_start.steps=2", "rollout.tasks=2", "rollout.group_size=2", "rollout.max_turns=2",
-    "rollout.max_reply_tokens=4", "eval.validation_tasks=2", "eval.test_tasks=2", "eval.temperatures=0",
+    "rollout.max_reply_tokens=4", "eval.max_validation_tasks=2", "eval.max_test_tasks=2",
+    "eval.temperatures=0",
     "decision.states=16", "decision.rounds=1", "decision.batch_size=4", "decision.gate_sweep=0",
 ]
 """

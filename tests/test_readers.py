@@ -46,7 +46,7 @@ def documents(module):
         ("Sokoban levels", "levels.xsb", lambda path: Sokoban().read_tasks(path.parent)),
         ("Skills", "skills.json", lambda path: read_skills(str(path))),
         ("A config or a study", "config.py", presets.resolve),
-        ("A config or a study", "study.json", lambda path: studies.resolve(str(path))),
+        ("A config or a study", "study.json", lambda path: studies.resolve(str(path), "out")),
         ("A model's `tokenizer.json`", "tokenizer.json", lambda path: Chat.load(path.parent)),
         ("Its other JSON", "chat_template.jinja", lambda path: Chat.load(path.parent)),
         ("Its other JSON", "config.json", lambda path: read_architecture(path.parent)),
@@ -81,7 +81,7 @@ def test_a_study_too_large_to_report_is_refused(tmp_path, values, message):
         f'get_config = lambda: {{"base": "tiny", "arms": {{"a": {{}}}}, {values}}}'
     )
     with pytest.raises(UsageError, match=message):
-        studies.resolve(str(tmp_path / "study.py"))
+        studies.resolve(str(tmp_path / "study.py"), "out")
 
 
 def test_a_folder_that_links_to_itself_is_read_once(tmp_path):
@@ -143,7 +143,7 @@ def test_a_damaged_study_is_refused_or_has_its_baseline(tmp_path):
     path = written(
         tmp_path / "study.json", {"base": {"steps": 2}, "arms": arms, "seeds": [1], "baseline": "b"}
     )
-    found = survivors(path, lambda: studies.resolve(str(path)), 200)
+    found = survivors(path, lambda: studies.resolve(str(path), "out"), 200)
     assert 0 < len(found) < 200
     assert all(study.baseline in arms for study in found for arms in study.runs.values())
 

@@ -87,8 +87,8 @@ def _shortened(config: Config) -> Config:
         "teacher.acts": False,
         "decision.states": 64,
         "decision.threshold": 0,
-        "eval.validation_tasks": 0,
-        "eval.test_tasks": 0,
+        "eval.max_validation_tasks": 0,
+        "eval.max_test_tasks": 0,
     }
     return presets.resolve(config, [f"{key}={value}" for key, value in changes.items()])
 

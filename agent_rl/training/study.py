@@ -7,6 +7,7 @@ import gc
 import os
 import shutil
 
+import filelock
 from etils import epath
 
 from agent_rl import hosts, runtime, seeds
@@ -18,7 +19,7 @@ from agent_rl.config import SCRATCH, Config, SkillsConfig, TeacherConfig
 from agent_rl.errors import UsageError
 from agent_rl.model import locate, make_mesh
 from agent_rl.skills.skill import read_skills
-from agent_rl.studies import Study
+from agent_rl.studies import Study, run_folder
 from agent_rl.training import folder, hints, models, storage
 from agent_rl.training.checkpoints import Checkpoints
 from agent_rl.training.choosing.rig import local_models
@@ -45,7 +46,7 @@ def _run(study: Study, workdir: epath.Path, display: Display) -> None:
     arms: dict[str, list[epath.Path]] = {}
     for seed, configs in study.runs.items():
         for name, config in configs.items():
-            path = workdir / name / f"seed_{seed}"
+            path = workdir / run_folder(name, seed)
             arms.setdefault(name, []).append(path)
             if any(hosts.gather(_is_new(path))):
                 common = shared_config(config)
@@ -63,7 +64,7 @@ def _check_arms(study: Study, workdir: epath.Path) -> None:
     checked: set[str] = set()
     for seed, configs in study.runs.items():
         for name, config in configs.items():
-            path = workdir / name / f"seed_{seed}"
+            path = workdir / run_folder(name, seed)
             if name not in checked and not _is_finished(config, path):
                 checked.add(name)
                 try:
@@ -78,7 +79,7 @@ def _check_inputs(config: Config, earlier: set[epath.Path], begun: bool) -> None
 
     def is_awaited(name: str) -> bool:
         path = storage.absolute(name)
-        return not earlier.isdisjoint([path, path.parent])
+        return not earlier.isdisjoint([path, *path.parents])
 
     mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     student, skills, teacher = None, config.skills, config.teacher.model
@@ -186,8 +187,14 @@ def _copy(source: epath.Path, target: epath.Path, link: bool) -> None:
         shutil.copyfileobj(reader, writer)
 
 
+def _one_writer(workdir: epath.Path) -> contextlib.AbstractContextManager:
+    """Processes with other seeds may end at the same moment. An object store replaces a file whole."""
+    return contextlib.nullcontext() if storage.is_remote(workdir) else filelock.FileLock(workdir / ".lock")
+
+
 def _tabulate(arms: dict[str, list[epath.Path]], baseline: str, workdir: epath.Path) -> str:
     comparison = compare({name: [Run(path) for path in paths] for name, paths in arms.items()}, baseline)
-    storage.write_document(workdir / "comparison.json", dataclasses.asdict(comparison))
-    write_report([path for paths in arms.values() for path in paths], workdir / "report.html", baseline)
+    with _one_writer(workdir):
+        storage.write_document(workdir / "comparison.json", dataclasses.asdict(comparison))
+        write_report([path for paths in arms.values() for path in paths], workdir / "report.html", baseline)
     return format_table(comparison)

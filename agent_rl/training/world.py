@@ -43,11 +43,15 @@ class World:
         else:
             make_env = registry.factory(env or config.env.name, config.env.kwargs)
         self._own_summary = getattr(getattr(make_env, "func", None), "summarize", None)
-        limits = {"train": None, "validation": config.eval.validation_tasks, "test": config.eval.test_tasks}
+        limits = {
+            "train": None,
+            "validation": config.eval.max_validation_tasks,
+            "test": config.eval.max_test_tasks,
+        }
         tasks = {split: self._load(split, make_env) if limits[split] != 0 else [] for split in splits}
         check_disjoint(tasks)
         if not tasks[splits[0]]:
-            raise UsageError(f"eval.{splits[0]}_tasks is 0, so there is nothing to play. Raise it.")
+            raise UsageError(f"eval.max_{splits[0]}_tasks is 0, so there is nothing to play. Raise it.")
         self.tasks = {split: found[: limits[split]] for split, found in tasks.items()}
         for split, found in self._mistakes(tasks, make_env).items():
             if split == "train":
@@ -111,7 +115,7 @@ class World:
         except UsageError as error:
             if source or split == "train":
                 raise
-            cure = f"The key is env.{split}_tasks; eval.{split}_tasks=0 does without."
+            cure = f"The key is env.{split}_tasks; eval.max_{split}_tasks=0 does without."
             raise UsageError(f"{error} {cure}") from error
 
     def _mistakes(self, tasks: dict[str, list[Task]], make_env: Callable[[], Env]) -> dict[str, list[Task]]:

@@ -171,7 +171,7 @@ def run(
             },
             "optimizer": {"learning_rate": workload.LEARNING_RATE, "pack_tokens": pack},
             "skills": {"file": str(skills)},
-            "eval": {"validation_tasks": 0, "test_tasks": 0},
+            "eval": {"max_validation_tasks": 0, "max_test_tasks": 0},
         }
         with (
             mock.patch.object(setup, "Chat", chat_class(stop_ids)),

@@ -13,5 +13,5 @@ def small_run(tmp_path_factory):
         "records__keep_checkpoints": 3,
         "optimizer__learning_rate": 1e-2,
     }
-    train(small.config(method="sft", steps=3, eval__test_tasks=3, eval__samples=2, **changes), workdir)
+    train(small.config(method="sft", steps=3, eval__max_test_tasks=3, eval__samples=2, **changes), workdir)
     return workdir

@@ -5,13 +5,18 @@ import jax
 import numpy as np
 import pytest
 
-from agent_rl import UsageError, studies
+from agent_rl import studies
 from agent_rl.commands import main
 from agent_rl.training import models, study
 from agent_rl.training.run import train
 from tests import small
 
-BASE = {"warm_start__steps": 2, "eval__test_tasks": 3, "eval__validation_tasks": 2, "sft__skill_share": 0.5}
+BASE = {
+    "warm_start__steps": 2,
+    "eval__max_test_tasks": 3,
+    "eval__max_validation_tasks": 2,
+    "sft__skill_share": 0.5,
+}
 ARMS = {"lambda_0": {"teacher.weight": 0}, "other": {"grpo.objective": "cispo", "rollout.tasks": 3}}
 
 
@@ -73,8 +78,8 @@ def interrupting(write, arm):
 
 
 def test_a_study_goes_seed_by_seed(tmp_path, trained):
-    path = study_file(tmp_path, seeds=[4, 1])
-    flags = ["--config.steps=0", "--config.warm_start.steps=0"]
+    path = study_file(tmp_path, seeds=[7])
+    flags = ["--seeds=4,1", "--config.steps=0", "--config.warm_start.steps=0"]
     assert main(["compare", f"--config={path}", f"--workdir={tmp_path / 'study'}", *flags]) == 0
     arms = ["/".join(path.parts[-2:]) for path in trained if path.parent.name != ".shared"]
     assert arms == ["lambda_0/seed_4", "other/seed_4", "lambda_0/seed_1", "other/seed_1"]
@@ -101,24 +106,28 @@ def test_what_is_shared(change, shared):
 
 
 def test_an_arms_keys_come_after_the_flags():
-    runs = studies.resolve("quickstart", ["--config.teacher.weight=0.5"]).runs
+    runs = studies.resolve("quickstart", "out", ["--config.teacher.weight=0.5"]).runs
     assert {arm: config.teacher_weight for arm, config in runs[2].items()} == {"skill_sd": 0.5, "lambda_0": 0}
-    assert all(studies.resolve(name).runs for name in studies.study_files())
+    assert all(studies.resolve(name, "out").runs for name in studies.study_files())
 
 
 def later(changes):
     return {"arms": {"lambda_0": {}, "later": changes}}
 
 
-def test_a_teacher_may_be_an_earlier_run_of_the_study_but_not_a_later_one(tmp_path):
-    def check(teacher):
-        changes = {"method": "opd", "teacher.model": str(tmp_path / teacher)}
-        study._check_arms(studies.resolve(study_file(tmp_path, seeds=[0, 1], **later(changes))), workdir)
-
-    workdir = study.storage.absolute(tmp_path)
-    check("lambda_0/seed_0")
-    with pytest.raises(UsageError, match="In the arm later: .*seed_1' is not a folder"):
-        check("lambda_0/seed_1")
+def test_an_arm_names_an_earlier_arms_run_of_its_own_seed(tmp_path):
+    changes = {
+        "method": "opd",
+        "teacher.model": "@lambda_0",
+        "skills.file": "@lambda_0/skills.json",
+        "decision.mistakes": ["@lambda_0", "kept"],
+        "rollout.stop": ["@lambda_0"],
+    }
+    resolved = studies.resolve(study_file(tmp_path, **later(changes)), f"{tmp_path}/", seeds=[3, 5])
+    study._check_arms(resolved, study.storage.absolute(tmp_path))
+    config, run = resolved.runs[5]["later"], f"{tmp_path}/lambda_0/seed_5"
+    assert (config.teacher.model, config.skills.file) == (run, f"{run}/skills.json")
+    assert (config.decision.mistakes, config.rollout.stop) == ((run, "kept"), ("@lambda_0",))
 
 
 @pytest.mark.parametrize(
@@ -134,8 +143,10 @@ def test_a_teacher_may_be_an_earlier_run_of_the_study_but_not_a_later_one(tmp_pa
         (later({"method": "opd", "teacher.model": "./absent"}), [], "In the arm later: './absent' is not"),
         (later({"model.name": "./absent"}), [], "In the arm later: './absent' is not"),
         (later({"skills.file": "absent.json"}), [], "In the arm later: There is no skills file"),
-        ({}, ["--config.seed=3"], "Change `seeds`"),
-        ({}, ["--config.eval.test_tasks=0"], "no test"),
+        ({}, ["--config.seed=3"], "Use --seeds"),
+        ({}, ["--seeds=0,one"], "different whole numbers"),
+        (later({"model.name": "@later"}), [], "@later must name an arm that comes before"),
+        ({}, ["--config.eval.max_test_tasks=0"], "no test"),
         ({}, ["--config=tiny"], "quickstart"),
         ({}, ["--config=configs/tiny.py"], "is no study"),
     ],

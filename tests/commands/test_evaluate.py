@@ -34,7 +34,7 @@ def test_a_run_repeats_its_own_test_and_is_left_alone(small_run, tmp_path, capsy
 
 
 def test_the_experts_table(capsys):
-    assert main(["evaluate", "--policy=expert", *small.flags(eval__test_tasks=4, eval__samples=2)]) == 0
+    assert main(["evaluate", "--policy=expert", *small.flags(eval__max_test_tasks=4, eval__samples=2)]) == 0
     table = {line.split("  ")[0]: line.split() for line in capsys.readouterr().out.splitlines()}
     assert table["Episodes"][1:] == ["8", "4"]
     assert table["Success, %"][-3:] == ["100.0", "[51.0,", "100.0]"]  # Wilson's interval for 4 of 4.
@@ -57,7 +57,7 @@ def test_an_endpoints_faults_are_kept_apart_from_its_mistakes(tmp_path, capsys, 
 
     with FakeEndpoint(answer) as server:
         flags = small.flags(
-            endpoint__url=server.url, endpoint__retries=0, eval__test_tasks=5, eval__temperatures=[0]
+            endpoint__url=server.url, endpoint__retries=0, eval__max_test_tasks=5, eval__temperatures=[0]
         )
         assert (
             main(["evaluate", "--policy=endpoint", "--model=big", f"--out={tmp_path / 'e.jsonl'}", *flags])
@@ -98,7 +98,7 @@ def test_an_endpoints_faults_are_kept_apart_from_its_mistakes(tmp_path, capsys, 
         (["--model={run}/missing"], "not a folder"),
         (["--model={run}", "--out={run}/new.jsonl"], "leaves a run as it is"),
         (["--policy=expert", f"--out={__file__}"], "exists"),
-        (["--model={run}", "--split=validation"], "eval.validation_tasks is 0"),
+        (["--model={run}", "--split=validation"], "eval.max_validation_tasks is 0"),
         (["--model={run}", "--policy=endpoint"], "endpoint.url"),
         (["--model={run}", "--config.eval.temperatures=[]"], "is empty"),
     ],

@@ -32,7 +32,7 @@ BILLING, PRAISE = 5, 4
 @contextlib.contextmanager
 def rigged(env=tickets.Tickets, **changes):
     settings = {"method": "decision_sft", "decision.error_rate": 0, "decision.finish_reply": "Bye."}
-    settings |= {"eval.validation_tasks": 14, "eval.test_tasks": 14}
+    settings |= {"eval.max_validation_tasks": 14, "eval.max_test_tasks": 14}
     config = presets.resolve(settings | {key.replace("__", "."): value for key, value in changes.items()})
     with contextlib.ExitStack() as stack:
         yield Rig(config, stack.enter_context(contextlib.closing(World(config, env))), None, stack)

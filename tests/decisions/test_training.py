@@ -37,8 +37,8 @@ SETTINGS = {
     "decision__replay_rate": 0.5,
     "decision__gate_sweep": [0],
     "records__checkpoint_every": 1,
-    "eval__validation_tasks": 4,
-    "eval__test_tasks": 4,
+    "eval__max_validation_tasks": 4,
+    "eval__max_test_tasks": 4,
     "eval__temperatures": [0.0],
 }
 
@@ -216,7 +216,7 @@ def test_collected_states_train_a_chooser(run, tmp_path, capsys):
     assert {"chooser", "script"} <= {d.actor for d in decisions} and all(d.teacher for d in decisions)
 
     changes = {"method": "decision_sft", "warm_start__steps": 0, "decision__data": out, "model__name": run}
-    config = small.config(**SETTINGS | changes | {"eval__test_tasks": 0})
+    config = small.config(**SETTINGS | changes | {"eval__max_test_tasks": 0})
     agent_rl.train(config, tmp_path / "sft")
     assert [(row["states"], row["teacher_share"]) for row in small.rows(tmp_path / "sft")] == [
         (len(decisions), 1)

@@ -72,7 +72,7 @@ def test_mistakes_stay_in_the_split_of_their_task(tmp_path):
     record = prefix(Action("stuck"), "again")
     rows = [{"id": name, "prefix": record} for name in ("train1", "test5", "unknown")]
     rows.append({"id": "train2", "text": "another task of that name", "prefix": record})
-    config = small.config(env__mistakes=write(tmp_path / "stuck.jsonl", rows), eval__test_tasks=2)
+    config = small.config(env__mistakes=write(tmp_path / "stuck.jsonl", rows), eval__max_test_tasks=2)
     with contextlib.closing(World(config)) as world:
         found = {split: [t for t in tasks if t.prefix] for split, tasks in world.tasks.items()}
         assert (len(world.tasks["train"]), len(world.tasks["test"])) == (8, 3)

@@ -21,12 +21,13 @@ def flags(settings):
 
 
 SMALLER = flags(
-    "eval.validation_tasks=0 eval.test_tasks=8 eval.temperatures=0 rollout.tasks=4 rollout.group_size=4 "
+    "eval.max_validation_tasks=0 eval.max_test_tasks=8 eval.temperatures=0 rollout.tasks=4 "
+    "rollout.group_size=4 "
     "rollout.concurrency=16 rollout.max_tokens=256 optimizer.pack_tokens=256"
 )
 START = flags(
     "model.scratch.layers=1 model.scratch.mlp_width=64 warm_start.steps=80 warm_start.learning_rate=1e-2 "
-    "sft.batch_size=8 eval.test_tasks=0"
+    "sft.batch_size=8 eval.max_test_tasks=0"
 )
 COMMANDS = """
 import json, sys
@@ -106,7 +107,9 @@ def replies(episode):
 def test_the_desk_as_a_harness_gives_the_tokens_and_the_update_of_the_env(run, start, tmp_path):
     def trained(name, more=""):
         # Not skill_sd: its skills would differ, as a harness never sends its last observation.
-        settings = flags(f"method=grpo warm_start.steps=0 steps=2 eval.test_tasks=0 env.kwargs={{}} {more}")
+        settings = flags(
+            f"method=grpo warm_start.steps=0 steps=2 eval.max_test_tasks=0 env.kwargs={{}} {more}"
+        )
         paths = [f"--workdir={tmp_path / name}", f"--config.model.name={start}"]
         run("train", "--config=tiny", *paths, *SMALLER, *settings)
         episodes = small.rows(tmp_path / name / "episodes", "grpo-train-000002.jsonl")

@@ -21,8 +21,8 @@ SETTINGS = {
     "rollout__tasks": 3,
     "records__checkpoint_every": 2,
     "eval__every": 4,
-    "eval__validation_tasks": 1,  # So that one host has nothing to play.
-    "eval__test_tasks": 2,
+    "eval__max_validation_tasks": 1,  # So that one host has nothing to play.
+    "eval__max_test_tasks": 2,
     "eval__temperatures": [0.0],
 }
 

@@ -21,7 +21,12 @@ from agent_rl.training.display import Display
 from tests import small
 from tests.checkpoints import reference_logprobs
 
-EVALUATED = {"eval__validation_tasks": 3, "eval__test_tasks": 4, "eval__every": 1, "warm_start__steps": 2}
+EVALUATED = {
+    "eval__max_validation_tasks": 3,
+    "eval__max_test_tasks": 4,
+    "eval__every": 1,
+    "warm_start__steps": 2,
+}
 
 
 def command(folder, workdir="run", **changes):
@@ -113,7 +118,7 @@ class Wordy(small.Letters):
         ({"grpo__advantage": "centred"}, "Did you mean 'centered'"),
         ({"skills__writer": "bultin"}, "Did you mean 'builtin'"),
         ({"losses": ["no_such_module:loss"]}, "Cannot import 'no_such_module'"),
-        ({"env__test_tasks": "split:train", "eval__test_tasks": 1}, "overlap"),
+        ({"env__test_tasks": "split:train", "eval__max_test_tasks": 1}, "overlap"),
     ],
 )
 def test_bad_input_gets_a_short_message_and_leaves_no_folder(tmp_path, capsys, changes, message):
@@ -183,7 +188,7 @@ def test_a_run_stops_when_every_task_breaks(tmp_path, monkeypatch):
 
 def test_an_environments_summary_may_hold_numpy_numbers(tmp_path):
     config = small.config(
-        steps=0, eval__test_tasks=1, eval__temperatures=[0], env__train_tasks="split:validation"
+        steps=0, eval__max_test_tasks=1, eval__temperatures=[0], env__train_tasks="split:validation"
     )
     assert [row["seen"] for row in agent_rl.train(config, tmp_path, Uneven)] == [1]
 
@@ -200,7 +205,7 @@ class Growing(small.Letters):
 def test_sft_goes_on_in_the_data_where_the_warm_start_stopped(tmp_path):
     settings = {"method": "sft", "sft__batch_size": 1, "env__shuffle": False, "eval__temperatures": []}
     agent_rl.train(
-        small.config(steps=1, warm_start__steps=1, eval__test_tasks=1, **settings), tmp_path, Growing
+        small.config(steps=1, warm_start__steps=1, eval__max_test_tasks=1, **settings), tmp_path, Growing
     )
     first, second = (row["action_tokens"] for row in small.rows(tmp_path))
     assert first < second

@@ -117,9 +117,9 @@ def test_logs_with_nothing_to_learn_are_refused(lessons, record, message):
 
 def test_held_out_episodes_are_refused(tmp_path):
     out = tmp_path / "test.jsonl"
-    assert main(["evaluate", "--policy=expert", f"--out={out}", *small.flags(eval__test_tasks=2)]) == 0
+    assert main(["evaluate", "--policy=expert", f"--out={out}", *small.flags(eval__max_test_tasks=2)]) == 0
     with pytest.raises(UsageError, match="held-out task 'test0'"):
-        train(small.config(method="sft", sft__data=out, eval__test_tasks=2), tmp_path / "run")
+        train(small.config(method="sft", sft__data=out, eval__max_test_tasks=2), tmp_path / "run")
 
 
 def test_a_collected_file_teaches_what_the_live_expert_does(tmp_path):

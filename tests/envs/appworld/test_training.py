@@ -19,8 +19,8 @@ SETTINGS = {
     "rollout.max_turns": 2,
     "rollout.max_reply_tokens": 8,
     "rollout.max_tokens": 1024,
-    "eval.validation_tasks": 1,
-    "eval.test_tasks": 0,
+    "eval.max_validation_tasks": 1,
+    "eval.max_test_tasks": 0,
 }
 
 
