@@ -14,9 +14,9 @@ from typing import Any
 
 from agent_rl.analysis.formats import to_episode
 from agent_rl.config import EndpointConfig
-from agent_rl.envs.faults import storable
 from agent_rl.episode import Action, Message, Tool
 from agent_rl.errors import UsageError
+from agent_rl.text import storable
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
 """Seconds before a retry. The wait doubles each time, unless the server names one."""

@@ -24,7 +24,7 @@ from agent_rl.envs.tasks import load_tasks
 from agent_rl.model import read_architecture
 from agent_rl.model.tensors import INDEX_FILE, find_tensors
 from agent_rl.skills.skill import Skill, read_skills, to_document
-from agent_rl.training import folder as run_folder
+from agent_rl.store import folder as run_folder
 from tests.analysis import made_up
 from tests.chat.families import make_folder
 from tests.checkpoints import SMALL

@@ -8,7 +8,7 @@ from etils import epath
 
 from agent_rl import files
 from agent_rl.analysis.formats import has_messages, is_message, to_episode
-from agent_rl.analysis.records import OnBadLine, read_records
+from agent_rl.analysis.json_stream import OnBadLine, read_records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 

@@ -10,7 +10,7 @@ from etils import epath
 
 from agent_rl import files
 from agent_rl.analysis.formats import to_episode
-from agent_rl.analysis.records import read_records
+from agent_rl.analysis.json_stream import read_records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 

@@ -135,7 +135,7 @@ class MistralArgs(MistralList):
 NATIVE: Sequence[Syntax] = (Hermes(), MistralList(), MistralArgs(), Llama())
 
 
-def storable(value: Any) -> Any:
+def plain_json(value: Any) -> Any:
     """`value` as plain JSON data. Raises ValueError or TypeError for what a log could not hold."""
     value = json.loads(json.dumps(value, allow_nan=False))
     json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair has no UTF-8 form.
@@ -147,7 +147,7 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
     window = text[start : start + MAX_CALL_CHARACTERS]
     try:
         value, end = _DECODER.raw_decode(window, len(window) - len(window.lstrip()))
-        return storable(value), start + end
+        return plain_json(value), start + end
     except (ValueError, RecursionError):
         return None, start
 

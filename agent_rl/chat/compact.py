@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, storable
+from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, plain_json
 from agent_rl.chat.messages import text_of
 from agent_rl.episode import Action, Message, Tool, ToolCall
 
@@ -97,7 +97,7 @@ def _evaluate(rest: str) -> list[Any]:
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
         raise ValueError("not one call")
     values = [_value(node) for node in call.args]
-    return storable([values, list(zip(keys, (_value(k.value) for k in call.keywords), strict=True))])
+    return plain_json([values, list(zip(keys, (_value(k.value) for k in call.keywords), strict=True))])
 
 
 class _JsonConstants(ast.NodeTransformer):

@@ -35,7 +35,7 @@ def player(flags: absl_flags.FlagValues, overrides: Sequence[str]) -> "Player":
     if flags.model and flags.workdir:
         raise UsageError("--model and --workdir both name who acts. Give one.")
     config = presets.resolve(flags.config or {}, overrides) if flags.config else None
-    from agent_rl.training import folder, storage  # Importing JAX takes seconds.
+    from agent_rl.store import folder, storage  # Importing JAX takes seconds.
     from agent_rl.training.choosing.player import HarnessPlayer
     from agent_rl.training.players import Player
 

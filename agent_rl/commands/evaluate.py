@@ -42,7 +42,8 @@ def define(flags: absl_flags.FlagValues) -> None:
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     player = acting.player(flags, arguments)
     from agent_rl import hosts
-    from agent_rl.training import players, storage
+    from agent_rl.store import storage
+    from agent_rl.training import players
 
     config = player.config
     if not config.eval.temperatures:

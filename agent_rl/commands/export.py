@@ -24,8 +24,9 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UsageError("Name a run and a new folder, and no more: agent-rl export --workdir=RUN --out=DIR.")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training, or be part of a pod.
     from agent_rl.model.export import export
-    from agent_rl.training import folder, models, storage
-    from agent_rl.training.checkpoints import Checkpoints
+    from agent_rl.store import folder, storage
+    from agent_rl.store.checkpoints import Checkpoints
+    from agent_rl.training import models
     from agent_rl.training.choosing.chooser import CALIBRATION_FILE, stored_calibration
 
     workdir = storage.absolute(flags.workdir)

@@ -27,11 +27,11 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
             "Name a config and a slice: agent-rl plan --config=sokoban_qwen3_4b --topology=v5e:4x4."
         )
     config = presets.resolve(flags.config, arguments)
-    from agent_rl.training import topology  # Importing JAX takes seconds, which a typo need not wait for.
+    from agent_rl.planning import topology  # Importing JAX takes seconds, which a typo need not wait for.
 
     chips = topology.describe(flags.topology)
-    from agent_rl.training.plan import make_plan
-    from agent_rl.training.plan_text import lines
+    from agent_rl.planning.plan import make_plan
+    from agent_rl.planning.plan_text import lines
 
     plan = make_plan(config, chips, lambda phase: print(f"Compiling: {phase}", file=sys.stderr, flush=True))
     print("\n".join(lines(plan, flags.topology)))

@@ -8,7 +8,6 @@ in ``` fences is one reply too. The last line printed is the outcome, as JSON.
 import contextlib
 import io
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,8 +22,7 @@ from agent_rl.envs.host import Host
 from agent_rl.envs.tasks import load_tasks
 from agent_rl.episode import Action, Task, Tool
 from agent_rl.errors import UsageError
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from agent_rl.text import printable
 
 
 def define(flags: absl_flags.FlagValues) -> None:
@@ -37,8 +35,7 @@ def define(flags: absl_flags.FlagValues) -> None:
 
 
 def _show(text: str) -> None:
-    """Prints text with its control characters spelled out, so that it cannot drive the terminal."""
-    print(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n")), flush=True)
+    print(printable(text), flush=True)
 
 
 def _replies() -> Iterator[str]:

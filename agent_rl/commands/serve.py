@@ -41,7 +41,8 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     from agent_rl.model import make_mesh, read_architecture
     from agent_rl.rollout.policies import ModelPolicy
     from agent_rl.serving.service import Service
-    from agent_rl.training import actor, folder, models, storage
+    from agent_rl.store import folder, storage
+    from agent_rl.training import actor, models
     from agent_rl.training.models import check_fit
 
     runtime.start()

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from etils import epath
 
-from agent_rl.analysis.records import read_records
+from agent_rl.analysis.json_stream import read_records
 from agent_rl.decisions.menu import WHICH_TOOL, spelled
-from agent_rl.envs.faults import storable
 from agent_rl.episode import Actor, Decision
 from agent_rl.errors import UsageError
+from agent_rl.text import storable
 
 FORMAT_VERSION = 1
 MAX_DECISIONS = 1_000_000

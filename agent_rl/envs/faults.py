@@ -4,6 +4,8 @@ import os
 import sysconfig
 import traceback
 
+from agent_rl.text import storable
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, "<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
 _MAX_MESSAGE_CHARS = 2000
@@ -19,11 +21,6 @@ class EnvTimeout(EnvError):
 
 class ContractError(EnvError):
     """An environment lacks a method, or returned something that the protocol does not allow."""
-
-
-def storable(text: str) -> str:
-    """`text` with `?` for each half of a surrogate pair, which no tokenizer or file accepts."""
-    return text.encode(errors="replace").decode()
 
 
 def describe(error: BaseException) -> str:

@@ -7,9 +7,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from agent_rl.envs.faults import ContractError, storable
+from agent_rl.envs.faults import ContractError
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.episode import Action
+from agent_rl.text import storable
 
 _ROLES = ("system", "user", "assistant", "tool")
 

@@ -1,15 +1,12 @@
-"""Loads tasks from a generator, a file, tensorflow-datasets or a function, and keeps splits apart."""
+"""Loads tasks from a generator, a file, tensorflow-datasets or a function."""
 
-import collections
 import contextlib
 import dataclasses
 import hashlib
 import importlib
-import itertools
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -36,7 +33,7 @@ def plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()
 
 
@@ -89,9 +86,9 @@ def _collect(rows: Iterable[Row], origin: str) -> list[Task]:
     for count, (place, row) in enumerate(rows):
         task_files.check_count(count + 1, origin)
         task = _task(place, row)
-        prefix = _digest(task.prefix) if task.prefix else ""  # One task may come with several.
+        prefix = digest(task.prefix) if task.prefix else ""  # One task may come with several.
         if not task.id:
-            task = dataclasses.replace(task, id=_digest([task.data, task.family, task.privileged])[:12])
+            task = dataclasses.replace(task, id=digest([task.data, task.family, task.privileged])[:12])
             if (task.id, prefix) in tasks:  # A repeated row weighs its task twice.
                 task = dataclasses.replace(task, id=f"{task.id}-{count}")
         if (task.id, prefix) in tasks:
@@ -178,70 +175,3 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> l
         return _collect(rows, source)
     missing = f"Cannot read tasks from {source}. Use a file that ends in {', '.join(task_files.SUFFIXES)}."
     return _from_env(make_env, "read_tasks", str(path), missing)
-
-
-def _fingerprint(task: Task) -> str:
-    """Blind to what a file's format changes: a table has only text, under lower-case names."""
-    if content_hash := task.data.get("content_hash"):  # Its other fields may only say where its files are.
-        return _digest(content_hash)
-    cells = [
-        (
-            str(name).lower(),
-            cell if isinstance(cell, str) else json.dumps(cell, sort_keys=True, default=plain),
-        )
-        for name, cell in task.data.items()
-    ]
-    return _digest(sorted(cells) or task.id)
-
-
-def check_disjoint(splits: Mapping[str, Sequence[Task]]) -> None:
-    """Refuses a task that is in two splits: the same data, or the same id where there is no data."""
-    seen: dict[str, tuple[str, Task]] = {}
-    for split, tasks in splits.items():
-        keys = [_fingerprint(task) for task in tasks]
-        shared = [(task, *seen[key]) for key, task in zip(keys, tasks, strict=True) if key in seen]
-        if shared:
-            task, other, twin = shared[0]
-            raise UsageError(
-                f"{len(shared)} of the {len(tasks)} {split} tasks overlap another split: {split} task "
-                f"{task.id!r} is {other} task {twin.id!r}. Scores on them would not be held out. "
-                "Keep each task in one split. If the two differ, put what tells them apart in their data."
-            )
-        seen |= {key: (split, task) for key, task in zip(keys, tasks, strict=True)}
-
-
-def place_mistakes(mistakes: Sequence[Task], splits: Mapping[str, Sequence[Task]]) -> dict[str, list[Task]]:
-    """For each split, its tasks with the prefixes that were cut from them.
-
-    A mistake names its task by id, and by its data if it has any. One that names none is left out.
-    """
-    homes = collections.defaultdict(list)
-    for split, tasks in splits.items():
-        for task in tasks:
-            homes[task.id].append((split, task))
-    placed: dict[str, list[Task]] = {split: [] for split in splits}
-    for mistake in mistakes:
-        if not mistake.prefix:
-            raise UsageError(f"Task {mistake.id!r} has no prefix. Write the file with loops --tasks-out.")
-        found = {
-            split: task
-            for split, task in homes[mistake.id]
-            if not mistake.data or _fingerprint(task) == _fingerprint(mistake)
-        }
-        if len(found) > 1:
-            raise UsageError(
-                f"The id {mistake.id!r} is a task of {' and of '.join(found)}, so its mistake could leak "
-                "from one to the other. Give the tasks of different splits different ids."
-            )
-        for split, task in found.items():
-            placed[split].append(dataclasses.replace(task, prefix=mistake.prefix))
-    return placed
-
-
-def mixed(tasks: Sequence[Task], others: Sequence[Task], share: float) -> list[Task]:
-    """Both lists, repeated and interleaved so that `others` make up `share` of any stretch."""
-    if not others or share in (0, 1):
-        return list(others if others and share else tasks)
-    length = min(math.ceil(max(len(tasks) / (1 - share), len(others) / share)), 2 * task_files.MAX_TASKS)
-    usual, other = itertools.cycle(tasks), itertools.cycle(others)
-    return [next(other if int((n + 1) * share) > int(n * share) else usual) for n in range(length)]

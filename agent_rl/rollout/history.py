@@ -3,14 +3,7 @@
 from collections.abc import Sequence
 
 from agent_rl.episode import Message
-
-
-def shortened(text: str, limit: int | None) -> str:
-    """`text` without its middle, in at most `limit` characters. Errors tend to be at the end."""
-    if limit is None or len(text) <= limit:
-        return text
-    kept = limit - len(f"\n[{len(text)} characters cut]\n")
-    return f"{text[: kept - kept // 2]}\n[{len(text) - kept} characters cut]\n{text[len(text) - kept // 2 :]}"
+from agent_rl.text import shortened
 
 
 def answers(reply: Message, observation: str | Sequence[str], done: bool, limit: int | None) -> list[Message]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from agent_rl.episode import Action, Message, Task
-from agent_rl.rollout.history import shortened
+from agent_rl.text import shortened
 
 
 class Diverged(Exception):

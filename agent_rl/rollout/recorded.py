@@ -6,6 +6,7 @@ from agent_rl.chat import Chat
 from agent_rl.config import RolloutConfig
 from agent_rl.episode import Episode, Turn
 from agent_rl.rollout import history
+from agent_rl.text import shortened
 
 
 def tokenized(episode: Episode, chat: Chat, config: RolloutConfig, hint: str = "") -> Episode:
@@ -15,7 +16,7 @@ def tokenized(episode: Episode, chat: Chat, config: RolloutConfig, hint: str = "
     replies = replies[len(replies) - len(episode.turns) :]
     opening = max(0, replies[0] - len(episode.task.prefix)) if replies else len(episode.messages)
     messages = episode.messages[:opening] + [
-        {**message, "content": history.shortened(message["content"], limit)}
+        {**message, "content": shortened(message["content"], limit)}
         if message["role"] != "assistant"
         else message
         for message in episode.messages[opening:]

@@ -6,9 +6,9 @@ import time
 import uuid
 from typing import Any
 
-from agent_rl.envs.faults import storable
 from agent_rl.episode import Message, Tool, plain_message
 from agent_rl.errors import UsageError
+from agent_rl.text import storable
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_STOP_STRINGS = 16

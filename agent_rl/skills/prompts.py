@@ -7,8 +7,8 @@ import re
 from agent_rl.analysis.loops import find_loops
 from agent_rl.config import Config
 from agent_rl.episode import Action, End, Episode, Message
-from agent_rl.rollout.history import shortened
 from agent_rl.skills.skill import FIELDS
+from agent_rl.text import shortened
 
 TRANSCRIPT_CHARS = 60_000
 _MESSAGE_CHARS = 4000

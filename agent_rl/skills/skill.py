@@ -8,9 +8,9 @@ from typing import Any
 from etils import epath
 
 from agent_rl import files
-from agent_rl.envs.faults import storable
 from agent_rl.episode import Task
 from agent_rl.errors import UsageError
+from agent_rl.text import storable
 
 FORMAT_VERSION = 1
 FIELDS = ("success_analysis", "mistake_analysis", "golden_workflow")

@@ -1,1 +1,1 @@
-"""The training loop and what it is made of: packing, the update, checkpoints and records."""
+"""The training loop and what it is made of: set-up, lessons, packing and the update."""

@@ -21,10 +21,11 @@ from agent_rl.config import Config
 from agent_rl.episode import Turn
 from agent_rl.errors import UsageError
 from agent_rl.model import BATCH, Architecture
-from agent_rl.training import fused, packing, scoring, storage
+from agent_rl.store import storage
+from agent_rl.store.checkpoints import Mark
+from agent_rl.training import fused, packing, scoring
 from agent_rl.training.attention import tree_attention
 from agent_rl.training.batch import Batch
-from agent_rl.training.checkpoints import Mark
 from agent_rl.training.display import Display
 from agent_rl.training.learner import Lesson
 from agent_rl.training.setup import Parts, set_up

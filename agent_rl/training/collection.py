@@ -15,7 +15,8 @@ from agent_rl.decisions.harness import decisions_of
 from agent_rl.episode import Episode, Task, Turn
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import Job
-from agent_rl.training import datasets, locks, players, storage
+from agent_rl.store import locks, storage
+from agent_rl.training import datasets, players
 from agent_rl.training.choosing import visits
 from agent_rl.training.display import Display
 from agent_rl.training.players import Player

@@ -10,13 +10,13 @@ import numpy as np
 from etils import epath
 
 from agent_rl.analysis.formats import MESSAGE_KEYS, to_episode
+from agent_rl.analysis.json_stream import OnBadLine
 from agent_rl.analysis.logs import read_episodes
-from agent_rl.analysis.records import OnBadLine
 from agent_rl.envs.faults import describe
 from agent_rl.envs.tasks import plain, tfds_rows
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
-from agent_rl.training import storage
+from agent_rl.store import storage
 
 _TFDS = "tfds:"
 

@@ -1,7 +1,6 @@
 """What a person sees of a run in a terminal or a notebook."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,14 +13,14 @@ from agent_rl import hosts
 from agent_rl.analysis.comparison import COLUMNS, DECISION_COLUMNS
 from agent_rl.analysis.statistics import COSTS
 from agent_rl.episode import Action, Episode
+from agent_rl.text import printable
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MESSAGES, _CHARS = 14, 160
 
 
 def _text(text: str, style: str = "") -> Text:
     """Neither markup nor a terminal's escape codes work in it."""
-    return Text(_CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text), style)
+    return Text(printable(text), style)
 
 
 def _cell(row: dict[str, Any], key: str) -> str:

@@ -8,9 +8,9 @@ from agent_rl.config import Config
 from agent_rl.episode import Episode
 from agent_rl.model import Model
 from agent_rl.rollout.policies import Job
+from agent_rl.store.checkpoints import Mark
+from agent_rl.store.folder import Row
 from agent_rl.training import actor
-from agent_rl.training.checkpoints import Mark
-from agent_rl.training.folder import Row
 from agent_rl.training.world import World
 
 Result = tuple[list[Row], list[tuple[float, Episode]]]

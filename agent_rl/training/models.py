@@ -27,8 +27,9 @@ from agent_rl.model import (
     read_architecture,
     shardings,
 )
-from agent_rl.training import folder, hints, storage
-from agent_rl.training.checkpoints import BASE, Checkpoints, Mark
+from agent_rl.store import folder, storage
+from agent_rl.store.checkpoints import BASE, Checkpoints, Mark
+from agent_rl.training import hints
 
 
 def compute_dtype(config: Config) -> str:

@@ -17,8 +17,9 @@ from agent_rl.model import Model, make_mesh
 from agent_rl.rollout.arena import commonest_failure
 from agent_rl.rollout.policies import ExpertPolicy, Job, Policy
 from agent_rl.rollout.remote import EndpointPolicy
-from agent_rl.training import actor, folder, models, storage
-from agent_rl.training.checkpoints import Checkpoints
+from agent_rl.store import folder, storage
+from agent_rl.store.checkpoints import Checkpoints
+from agent_rl.training import actor, models
 from agent_rl.training.evaluation import Result, summarized
 from agent_rl.training.world import World
 

@@ -16,12 +16,13 @@ from agent_rl.analysis.report import write_report
 from agent_rl.analysis.runs import Batch, Run
 from agent_rl.serving.harness import is_harness
 from agent_rl.skills.skill import to_document
-from agent_rl.training import health, storage
-from agent_rl.training.boards import Boards
-from agent_rl.training.checkpoints import Mark
+from agent_rl.store import storage
+from agent_rl.store.boards import Boards
+from agent_rl.store.checkpoints import Mark
+from agent_rl.store.folder import Row
+from agent_rl.training import health
 from agent_rl.training.display import Display
 from agent_rl.training.evaluation import Result
-from agent_rl.training.folder import Row
 from agent_rl.training.learner import learning_rate
 from agent_rl.training.setup import START, Parts, Stage, set_up
 from agent_rl.training.speed import Meter

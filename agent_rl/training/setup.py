@@ -16,13 +16,14 @@ from agent_rl.model import Model, make_mesh
 from agent_rl.skills.library import Library
 from agent_rl.skills.skill import Skill, key_of, read_skills
 from agent_rl.skills.writers import make_writer
-from agent_rl.training import boards, credit, models, storage
-from agent_rl.training.checkpoints import BASE, Checkpoints, Mark
+from agent_rl.store import boards, storage
+from agent_rl.store.checkpoints import BASE, Checkpoints, Mark
+from agent_rl.store.folder import RunFolder
+from agent_rl.training import credit, models
 from agent_rl.training.choosing.setup import Choosing
 from agent_rl.training.choosing.sources import RecordedDecisions
 from agent_rl.training.display import Display
 from agent_rl.training.evaluation import Evaluator
-from agent_rl.training.folder import RunFolder
 from agent_rl.training.learner import Learner, make_objective
 from agent_rl.training.models import check_fit
 from agent_rl.training.on_policy import OnPolicy, task_stream

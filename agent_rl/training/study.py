@@ -19,9 +19,10 @@ from agent_rl.config import SCRATCH, Config, SkillsConfig, TeacherConfig
 from agent_rl.errors import UsageError
 from agent_rl.model import locate, make_mesh
 from agent_rl.skills.skill import read_skills
+from agent_rl.store import folder, storage
+from agent_rl.store.checkpoints import Checkpoints
 from agent_rl.studies import Study, run_folder
-from agent_rl.training import folder, hints, models, storage
-from agent_rl.training.checkpoints import Checkpoints
+from agent_rl.training import hints, models
 from agent_rl.training.choosing.rig import local_models
 from agent_rl.training.display import Display
 from agent_rl.training.models import check_fit

@@ -12,13 +12,13 @@ import numpy as np
 from agent_rl import seeds
 from agent_rl.chat import Chat
 from agent_rl.config import Config
-from agent_rl.envs.faults import storable
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.rollout.recorded import tokenized
 from agent_rl.skills import builtin
 from agent_rl.skills.skill import Skill
+from agent_rl.text import storable
 from agent_rl.training import datasets, hints
 from agent_rl.training.batch import Batch
 from agent_rl.training.learner import Lesson

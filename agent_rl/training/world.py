@@ -14,7 +14,8 @@ from agent_rl.config import Config
 from agent_rl.envs import contract, registry
 from agent_rl.envs.faults import EnvError, describe
 from agent_rl.envs.protocol import Env, Start
-from agent_rl.envs.tasks import check_disjoint, load_tasks, mixed, place_mistakes, plain
+from agent_rl.envs.splits import check_disjoint, mixed, place_mistakes
+from agent_rl.envs.tasks import load_tasks, plain
 from agent_rl.episode import Episode, Task
 from agent_rl.errors import UsageError
 from agent_rl.rollout import relayed

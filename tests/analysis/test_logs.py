@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 
-from agent_rl.analysis import logs, records
+from agent_rl.analysis import json_stream, logs
 from agent_rl.analysis.logs import read_episodes
 from agent_rl.commands import main
 from agent_rl.errors import UsageError
@@ -174,7 +174,7 @@ SAVED = {
 @pytest.mark.parametrize("chunk", [50, 2**20])
 @pytest.mark.parametrize("name", SAVED)
 def test_files_read_alike_however_they_were_saved(read, monkeypatch, name, chunk):
-    monkeypatch.setattr(records, "_CHUNK", chunk)
+    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
     episodes, faults = read(SAVED[name])
     assert ([found.messages for found in episodes], faults) == ([EXPECTED["messages"]] * 3, [])
     assert len({found.task.id for found in episodes}) == 3
@@ -220,7 +220,7 @@ def test_a_cut_off_gzip_file_keeps_what_came_before(read):
 
 
 def test_limits(read, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 2000)
+    monkeypatch.setattr(json_stream, "MAX_RECORD_CHARACTERS", 2000)
     episodes, faults = read(lines([openai() | {"padding": "x" * 5000}, openai()]))
     assert (len(episodes), faults) == (1, ["1: longer than the limit of 2,000 characters"])
     with pytest.raises(UsageError, match="The first 1,000 lines"):
@@ -247,7 +247,7 @@ def test_damaged_records_are_skipped_or_usable(tmp_path, capsys):
 
 @pytest.mark.parametrize("save", [lines, json.dumps])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, save):
-    monkeypatch.setattr(records, "_CHUNK", 10_000)
+    monkeypatch.setattr(json_stream, "_CHUNK", 10_000)
     (tmp_path / "log.json").write_text(save([openai() | {"padding": "x" * 10_000}] * 400), encoding="utf-8")
     tracemalloc.start()
     count = sum(1 for _ in read_episodes(tmp_path / "log.json", pytest.fail))

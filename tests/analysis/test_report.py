@@ -80,7 +80,7 @@ def test_a_sample_keeps_rare_episodes_and_the_size_limit(tmp_path, monkeypatch):
     [sample] = samples(report(tmp_path))
     assert sample["read"] == 100 and len(json.dumps(sample, separators=(",", ":"))) < 50_200
     assert ["call loop"] in [shown["loops"] for shown in sample["episodes"]]
-    assert "46,000 characters left out" in sample["episodes"][0]["messages"][0]["pieces"][0]
+    assert "[46024 characters cut]" in sample["episodes"][0]["messages"][0]["pieces"][0]
 
 
 def test_the_command_writes_into_the_folder_or_where_told(tmp_path, monkeypatch):

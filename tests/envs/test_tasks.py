@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from agent_rl import Task, UsageError
 from agent_rl.envs import task_files, tasks
-from agent_rl.envs.tasks import check_disjoint, load_tasks
+from agent_rl.envs.splits import check_disjoint
+from agent_rl.envs.tasks import load_tasks
 
 TABLE = 'id,question,answer,family\na,"Two, plus 2?",4,sum\nb,Où est Zoë?,Köln,place\n'
 EXPECTED = [
@@ -214,7 +215,8 @@ PREPARE = """
 READ = """
     import pytest
     from agent_rl import UsageError
-    from agent_rl.envs.tasks import check_disjoint, load_tasks
+    from agent_rl.envs.splits import check_disjoint
+    from agent_rl.envs.tasks import load_tasks
 
     def load(source):
         return load_tasks(source, "test", object)

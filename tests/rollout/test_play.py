@@ -7,6 +7,7 @@ from agent_rl import Action, End, Start, Step, Task, ToolCall, UsageError
 from agent_rl.rollout import history
 from agent_rl.rollout.arena import Arena
 from agent_rl.rollout.policies import ExpertPolicy, Job
+from agent_rl.text import shortened
 from tests import small
 
 
@@ -96,7 +97,7 @@ def test_without_lockstep_a_slow_environment_holds_up_no_other_and_slots_are_ref
 @pytest.mark.parametrize("length", [0, 64, 65, 66, 1000, 123456])
 def test_a_long_observation_loses_its_middle(length):
     text = ("start" + "x" * length)[: max(0, length - 3)] + "end"[:length]
-    short = history.shortened(text, 64)
+    short = shortened(text, 64)
     assert short == text if length <= 64 else len(short) <= 64 and short[:5] + short[-3:] == "startend"
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from agent_rl import Action, End, Task, ToolCall, UsageError, train
 from agent_rl.envs.desk import Desk
-from agent_rl.envs.tasks import load_tasks, mixed, place_mistakes
+from agent_rl.envs.splits import mixed, place_mistakes
+from agent_rl.envs.tasks import load_tasks
 from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.training.world import World
 from tests import small

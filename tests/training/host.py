@@ -16,7 +16,8 @@ from jax._src.lib import _jax
 from agent_rl import commands, hosts
 from agent_rl.rollout.arena import Arena
 from agent_rl.skills.library import Library
-from agent_rl.training import locks, run
+from agent_rl.store import locks
+from agent_rl.training import run
 from agent_rl.training.learner import Learner
 
 MISHAP = json.loads(os.environ.get("MISHAP", "{}"))

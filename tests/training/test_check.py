@@ -3,8 +3,8 @@ import pytest
 
 from agent_rl.commands import main
 from agent_rl.sampling import Sample, Sampler
+from agent_rl.store.checkpoints import Checkpoints
 from agent_rl.training import check
-from agent_rl.training.checkpoints import Checkpoints
 from tests import small
 
 MESH = {"mesh__fsdp": 4, "mesh__tensor": 2}

@@ -15,8 +15,8 @@ import agent_rl
 from agent_rl import Start
 from agent_rl.commands import main
 from agent_rl.model import locate
+from agent_rl.store.checkpoints import Checkpoints, Mark
 from agent_rl.training import health
-from agent_rl.training.checkpoints import Checkpoints, Mark
 from agent_rl.training.display import Display
 from tests import small
 from tests.checkpoints import reference_logprobs

@@ -9,6 +9,7 @@ from typing import Any
 from agent_rl.analysis.loops import Loops, find_loops, find_text_loop
 from agent_rl.analysis.runs import Batch, Run, number
 from agent_rl.episode import Action, Episode, Message, Turn
+from agent_rl.text import shortened
 
 MAX_BYTES = 4_000_000
 MAX_EPISODES_PER_BATCH = 48
@@ -120,8 +121,4 @@ def _message(message: Message, turn: Turn | None) -> dict[str, Any]:
 
 def clip(value: object, limit: int = MAX_CHARACTERS) -> str:
     """The value as text, without its middle if it is long."""
-    text = "" if value is None else str(value)
-    if len(text) <= limit:
-        return text
-    tail = limit // 4
-    return f"{text[: limit - tail]}\n[{len(text) - limit:,} characters left out]\n{text[-tail:]}"
+    return shortened("" if value is None else str(value), limit)

@@ -19,8 +19,9 @@ from agent_rl.episode import Decision, Message, Tool, plain_message
 from agent_rl.errors import UsageError
 from agent_rl.model import Model
 from agent_rl.sampling.weights import host_mesh, sampling_copy
-from agent_rl.training import folder, models, options, storage
-from agent_rl.training.checkpoints import Checkpoints
+from agent_rl.store import folder, storage
+from agent_rl.store.checkpoints import Checkpoints
+from agent_rl.training import models, options
 from agent_rl.training.speed import Meter
 
 CALIBRATION_FILE = "chooser.json"

@@ -16,13 +16,13 @@ from agent_rl.decisions.knockout import Score
 from agent_rl.decisions.prompts import Prompts
 from agent_rl.episode import Decision
 from agent_rl.model import Model
+from agent_rl.store.checkpoints import Mark
+from agent_rl.store.folder import Row
 from agent_rl.training import actor
-from agent_rl.training.checkpoints import Mark
 from agent_rl.training.choosing.chooser import Scorer
 from agent_rl.training.choosing.rig import Rig
 from agent_rl.training.choosing.visits import Store
 from agent_rl.training.evaluation import Evaluator, Result, summarized
-from agent_rl.training.folder import Row
 
 
 def _gold(decision: Decision) -> int:

@@ -7,12 +7,12 @@ from jax.sharding import Mesh
 
 from agent_rl.chat import Chat
 from agent_rl.config import Config
+from agent_rl.store.folder import RunFolder
 from agent_rl.training.choosing.evaluation import ChooserEvaluator, Examination
 from agent_rl.training.choosing.rig import Rig
 from agent_rl.training.choosing.sources import PlayedDecisions, RecordedDecisions
 from agent_rl.training.choosing.visits import Store, Visits
 from agent_rl.training.evaluation import Evaluator
-from agent_rl.training.folder import RunFolder
 from agent_rl.training.learner import Learner
 from agent_rl.training.world import World
 

@@ -13,7 +13,7 @@ from agent_rl.decisions.mistakes import Mistake, Script, mine
 from agent_rl.episode import Decision, Episode
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import Job
-from agent_rl.training import folder, storage
+from agent_rl.store import folder, storage
 from agent_rl.training.choosing.rig import Rig
 from agent_rl.training.world import Stream
 

@@ -12,7 +12,7 @@ from agent_rl.chat import Chat
 from agent_rl.envs.desk import Desk
 from agent_rl.envs.desk.catalogue import LEVELS, WRITES
 from agent_rl.envs.desk.generator import SIZES
-from agent_rl.envs.tasks import check_disjoint
+from agent_rl.envs.splits import check_disjoint
 from agent_rl.rollout import history
 
 every_level = pytest.mark.parametrize("level", LEVELS)

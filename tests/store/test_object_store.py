@@ -11,14 +11,14 @@ import pytest
 
 from agent_rl.errors import UsageError
 from agent_rl.model import load_pretrained
-from agent_rl.training import storage
+from agent_rl.store import storage
 from agent_rl.training.models import load_model
 from tests import small
 from tests.training import pod
 
 pytest.importorskip("google_crc32c", reason="install the gcs extra")
 
-from tests.training.object_store import BUCKET, ObjectStore
+from tests.store.object_store import BUCKET, ObjectStore
 
 RUN = f"gs://{BUCKET}/runs/a"
 
@@ -96,9 +96,9 @@ REFUSALS = """
 import json, sys
 import jax.numpy as jnp
 from agent_rl.errors import UsageError
-from agent_rl.training import locks, storage
-from agent_rl.training.checkpoints import Checkpoints, Mark
-from agent_rl.training.folder import RunFolder
+from agent_rl.store import locks, storage
+from agent_rl.store.checkpoints import Checkpoints, Mark
+from agent_rl.store.folder import RunFolder
 from tests import small
 
 def refusal(action):

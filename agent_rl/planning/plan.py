@@ -28,13 +28,13 @@ from agent_rl.model import (
     read_architecture,
     shardings,
 )
+from agent_rl.planning.topology import Chip, Slice
 from agent_rl.sampling import Sampler, batches, programs
 from agent_rl.sampling.sampler import DECODE_STEPS, decode_rows
 from agent_rl.sampling.weights import needs_copy, sampling_dtype
 from agent_rl.skills.writers import local_context
 from agent_rl.training import actor, fused, hints, learner, models, packing, scoring, update
 from agent_rl.training.models import check_fit
-from agent_rl.training.topology import Chip, Slice
 
 SAMPLING, UPDATE, WORKING = "sampling", "update", "working memory"
 _STOP_IDS = (0, 1)

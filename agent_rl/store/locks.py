@@ -10,7 +10,7 @@ import filelock
 from etils import epath
 
 from agent_rl.errors import UsageError
-from agent_rl.training import storage
+from agent_rl.store import storage
 
 RENEW_SECONDS = 5.0
 _MISSED_RENEWALS = 4

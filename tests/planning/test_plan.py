@@ -15,8 +15,9 @@ import pytest
 from agent_rl import presets
 from agent_rl.commands import main
 from agent_rl.model import NO_WINDOW, Architecture, Model, init_params
+from agent_rl.planning import plan, plan_text, topology
 from agent_rl.sampling import memory
-from agent_rl.training import actor, plan, plan_text, speed, topology
+from agent_rl.training import actor, speed
 from agent_rl.training.learner import Learner
 
 GIB = 2**30
@@ -53,7 +54,7 @@ def planned(monkeypatch):
             "update.accumulate",
             "update.apply",
         ):
-            monkeypatch.setattr(f"agent_rl.training.plan.{name}", stand_in)
+            monkeypatch.setattr(f"agent_rl.planning.plan.{name}", stand_in)
         devices = jax.devices()[:chips]
         chips = topology.Slice(topology.Chip(capacity, 1e14), devices, devices)
         return plan.make_plan(presets.resolve("sokoban_qwen3_4b", flags), chips, lambda _: None)
@@ -143,7 +144,7 @@ def test_the_presets_differ_only_in_their_environment_and_its_needs():
 _PLAN_AND_KEEP_HLO = """
 import json, sys
 from agent_rl.commands import main
-from agent_rl.training import plan
+from agent_rl.planning import plan
 
 def keeping(*arguments, make=plan.make_plan):
     result = make(*arguments)

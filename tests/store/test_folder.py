@@ -9,8 +9,8 @@ import pytest
 
 from agent_rl import Episode, Task
 from agent_rl.errors import UsageError
-from agent_rl.training.checkpoints import Mark
-from agent_rl.training.folder import RunFolder
+from agent_rl.store.checkpoints import Mark
+from agent_rl.store.folder import RunFolder
 from agent_rl.training.setup import START
 from tests import small
 from tests.training import pod
@@ -93,7 +93,7 @@ def test_the_config_bounds_the_episodes_and_tests_always_stay(tmp_path, keep):
 FULL_DISK = """
 import contextlib, pathlib, sys
 from agent_rl import commands
-from agent_rl.training.checkpoints import Checkpoints
+from agent_rl.store.checkpoints import Checkpoints
 
 disk, config = pathlib.Path(sys.argv[1]), sys.argv[2]
 

@@ -15,7 +15,7 @@ from tensorboardX.record_writer import masked_crc32c
 from agent_rl import hosts, seeds
 from agent_rl.config import Config
 from agent_rl.errors import UsageError
-from agent_rl.training import folder, storage
+from agent_rl.store import folder, storage
 
 _PLACE = ("step", "temperature", "trained_steps")
 

@@ -10,13 +10,13 @@ from typing import Any
 from etils import epath
 
 from agent_rl import hosts, presets
-from agent_rl.analysis.records import read_records
+from agent_rl.analysis.json_stream import read_records
 from agent_rl.analysis.runs import is_run
 from agent_rl.config import Config
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
-from agent_rl.training import locks, storage
-from agent_rl.training.checkpoints import Mark
+from agent_rl.store import locks, storage
+from agent_rl.store.checkpoints import Mark
 
 Row = dict[str, Any]
 

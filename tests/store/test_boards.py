@@ -7,7 +7,7 @@ import pytest
 from etils import epath
 
 from agent_rl.errors import UsageError
-from agent_rl.training import boards
+from agent_rl.store import boards
 from tests import small
 
 ROWS = [

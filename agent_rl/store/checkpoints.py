@@ -18,7 +18,7 @@ from etils import epath
 from agent_rl import files, hosts
 from agent_rl.analysis.runs import stage_order
 from agent_rl.errors import UsageError
-from agent_rl.training import storage
+from agent_rl.store import storage
 
 BASE = "base"
 """The folder of a LoRA run's frozen weights, which are stored once."""

@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from agent_rl.errors import UsageError
 from agent_rl.model import make_mesh
-from agent_rl.training import storage
-from agent_rl.training.checkpoints import Checkpoints, Mark
+from agent_rl.store import storage
+from agent_rl.store.checkpoints import Checkpoints, Mark
 
 VALUES = np.random.default_rng(0).standard_normal((64, 256), np.float32)
 STATE = {"best": None, "source": {"position": 12}}
