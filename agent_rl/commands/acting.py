@@ -22,7 +22,9 @@ def define(flags: absl_flags.FlagValues) -> None:
         "A run folder, a Hugging Face name or folder, or an endpoint's model.",
         flag_values=flags,
     )
-    absl_flags.DEFINE_string("workdir", None, "A run folder; the same as --model.", flag_values=flags)
+    absl_flags.DEFINE_string(
+        "workdir", None, "The same as --model, for a run folder only.", flag_values=flags
+    )
     absl_flags.DEFINE_string("step", "best", "A run's checkpoint: best, last or a step.", flag_values=flags)
     absl_flags.DEFINE_string(
         "config", None, "A config file or a preset. By default the run's own config.", flag_values=flags

@@ -1,7 +1,7 @@
 """Usage: agent-rl collect --config=NAME_OR_FILE --policy=expert|model|endpoint --out=FILE.jsonl [...]
 
-Records episodes of the training tasks, for --config.sft.data. The same command resumes. More --tasks or
---samples, or another --keep, play only what is missing.
+Records episodes of the training tasks, for --config.sft.data. The same command resumes. A higher --max-tasks,
+more --samples or another --keep play only what is missing.
 
 With a decision method's config it records the harness's decisions, for --config.decision.data.
 """
@@ -19,7 +19,7 @@ from agent_rl.errors import UsageError
 def define(flags: absl_flags.FlagValues) -> None:
     acting.define(flags)
     absl_flags.DEFINE_string("out", None, "FILE.jsonl, or tfds:NAME for a dataset.", flag_values=flags)
-    absl_flags.DEFINE_integer("tasks", None, "Play only this many training tasks.", 1, flag_values=flags)
+    absl_flags.DEFINE_integer("max-tasks", None, "Play only this many training tasks.", 1, flag_values=flags)
     absl_flags.DEFINE_integer("samples", 1, "Episodes for each task.", 1, flag_values=flags)
     absl_flags.DEFINE_float("temperature", 0.7, "Temperature of sampling.", 0, 100, flag_values=flags)
     absl_flags.DEFINE_string(
@@ -39,7 +39,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     keep = keep or _filter("all" if player.config.decides else "success")
     from agent_rl.training.collection import collect  # Importing JAX takes seconds.
 
-    collect(player, flags.out, flags.tasks, flags.samples, flags.temperature, keep)
+    collect(player, flags.out, flags["max-tasks"].value, flags.samples, flags.temperature, keep)
 
 
 def _filter(keep: str) -> Callable[[Episode], bool]:

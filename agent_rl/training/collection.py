@@ -46,12 +46,12 @@ _TOKEN_FIELDS = ("context", "starts_segment", "tokens", "logprobs", "pieces", "t
 def collect(
     player: Player,
     out: str,
-    tasks: int | None,
+    max_tasks: int | None,
     samples: int,
     temperature: float,
     keep: Callable[[Episode], bool],
 ) -> None:
-    """Plays what is missing of `samples` episodes of the first `tasks`, and writes those to `keep`."""
+    """Plays what is missing of `samples` episodes of the first `max_tasks`, and writes those to `keep`."""
     config, target = player.config, datasets.location(out)
     flat = presets.flatten(dataclasses.asdict(config))
     settings = {"the player": player.name, "--temperature": temperature}
@@ -64,7 +64,7 @@ def collect(
         display = Display()
         jobs = {
             _key(task, n): Job(task, n, seeds.derive(config.seed, "collect", task.id, n), temperature, group)
-            for group, task in enumerate(world.tasks["train"][:tasks])
+            for group, task in enumerate(world.tasks["train"][:max_tasks])
             for n in range(samples)
         }
         failed = {_key(episode.task, episode.sibling): episode.failed for episode in parts}

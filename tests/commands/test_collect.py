@@ -63,7 +63,7 @@ def test_it_resumes_and_pays_for_no_episode_twice(tmp_path, capsys):
         broken.clear()
         assert run() == (0, {*"145"})
         assert sorted(played(out)) == [(task, 0) for task in "012345"]
-        assert run("--tasks=2", "--samples=2") == (0, {*"01"})
+        assert run("--max-tasks=2", "--samples=2") == (0, {*"01"})
         assert len({request["seed"] for request in server.requests[1:]}) == 4
         assert sorted(played(out)) == [("0", 0), ("0", 1), ("1", 0), ("1", 1)]
         assert run("--temperature=0.2", "--model=other") == (2, set())
@@ -73,7 +73,7 @@ def test_it_resumes_and_pays_for_no_episode_twice(tmp_path, capsys):
 def test_a_model_collects_the_same_when_interrupted(small_run, tmp_path):
     flags = [f"--model={small_run}", "--keep=all", "--samples=2", "--config.rollout.concurrency=8"]
     assert main(["collect", f"--out={tmp_path / 'whole.jsonl'}", *flags]) == 0
-    for more in (["--tasks=4"], []):
+    for more in (["--max-tasks=4"], []):
         assert main(["collect", f"--out={tmp_path / 'parts.jsonl'}", *flags, *more]) == 0
     assert (tmp_path / "parts.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
     assert len({str(e.messages[1:]) for e in read_episodes(tmp_path / "whole.jsonl", pytest.fail)}) > 6
@@ -107,7 +107,7 @@ TFDS = """
         return main(["collect", "--policy=expert", f"--out={out}", *flags, *small.flags()])
 
     folder = sys.argv[1]
-    assert collect("tfds:letters", "--tasks=2") == collect("tfds:letters") == 0
+    assert collect("tfds:letters", "--max-tasks=2") == collect("tfds:letters") == 0
     assert collect(f"{folder}/l.jsonl") == 0
     assert list(datasets.read("tfds:letters", sys.exit)) == list(datasets.read(f"{folder}/l.jsonl", sys.exit))
     assert len(list(datasets.read("tfds:letters:train[:50%]", sys.exit))) == 3

@@ -210,7 +210,7 @@ def test_collected_states_train_a_chooser(run, tmp_path, capsys):
         tmp_path / "states.jsonl",
         [f"--config.decision.mistakes={run}", f"--config.decision.teacher={run}"],
     )
-    said = command(capsys, "collect", f"--model={run}", f"--out={out}", "--tasks=8", *flags)
+    said = command(capsys, "collect", f"--model={run}", f"--out={out}", "--max-tasks=8", *flags)
     decisions = records.read(out)
     assert f"{np.mean([d.after_mistake for d in decisions]):.1%} follow a mistake" in said
     assert {"chooser", "script"} <= {d.actor for d in decisions} and all(d.teacher for d in decisions)

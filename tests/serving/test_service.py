@@ -159,7 +159,7 @@ def test_an_endpoint_is_collected_through_a_harness(serve, tmp_path):
         "env__train_tasks": "examples.desk_agent:tasks",
         "rollout__max_reply_tokens": 40,
     }
-    flags = ["--policy=endpoint", "--model=any", "--tasks=1", "--keep=all", f"--out={tmp_path}/out.jsonl"]
+    flags = ["--policy=endpoint", "--model=any", "--max-tasks=1", "--keep=all", f"--out={tmp_path}/out.jsonl"]
     assert commands.main(["collect", *flags, *small.flags(**settings)]) == 0
     (episode,) = small.rows(tmp_path, "out.jsonl")
     assert [message["content"] for message in episode["messages"][2:]] == [
