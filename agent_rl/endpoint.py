@@ -15,7 +15,7 @@ from typing import Any
 from agent_rl.analysis.formats import to_episode
 from agent_rl.config import EndpointConfig
 from agent_rl.episode import Action, Message, Tool
-from agent_rl.errors import UsageError
+from agent_rl.errors import UsageError, missing_extra
 from agent_rl.text import storable
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
@@ -60,9 +60,7 @@ class Endpoint:
         try:
             import openai
         except ImportError:
-            raise UsageError(
-                'An endpoint needs the endpoint extra: pip install ".[endpoint]" in the checkout.'
-            ) from None
+            raise missing_extra("An endpoint", "endpoint") from None
         self._config, self._key = config, os.environ.get(config.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError(

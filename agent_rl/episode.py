@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from agent_rl.errors import UsageError
-
-FORMAT_VERSION = 1
+from agent_rl.versions import check_version, stamped
 
 Message = dict[str, Any]
 """An OpenAI-style chat message. The `arguments` of its `tool_calls` are JSON text."""
@@ -236,16 +235,12 @@ class Episode:
         """This episode as a JSON object."""
         task = {**vars(self.task), "data": dict(self.task.data)}
         turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
-        return {"format_version": FORMAT_VERSION, **vars(self), "task": task, "turns": turns}
+        return stamped({**vars(self), "task": task, "turns": turns})
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Episode":
         """The inverse of `to_record`. Other keys, such as a run's `stage` and `step`, are ignored."""
-        if record["format_version"] > FORMAT_VERSION:
-            raise UsageError(
-                f"This episode has format version {record['format_version']}, and this release reads up "
-                f"to {FORMAT_VERSION}. Upgrade agent_rl."
-            )
+        check_version(record["format_version"], "This episode")
         values = {field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record}
         values["task"] = Task(**record["task"])
         values["turns"] = [

@@ -15,3 +15,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 16 else ""
     return UsageError(f"Unknown {kind} {name!r}.{hint}{listing}")
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    """The error for `what`, which cannot work without an optional part of the package."""
+    return UsageError(
+        f"{what} needs the {extra} extra. In a clone, run pip install '.[{extra}]'; without one, "
+        f"pip install 'agent_rl[{extra}] @ git+ADDRESS_OF_THE_REPOSITORY'."
+    )

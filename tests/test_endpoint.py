@@ -190,7 +190,7 @@ def test_bad_settings_are_refused(settings, message):
 
 def test_without_the_extra_the_install_command_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.raises(UsageError, match=r'pip install ".\[endpoint\]"'):
+    with pytest.raises(UsageError, match=r"pip install '\.\[endpoint\]'"):
         Endpoint(EndpointConfig("http://127.0.0.1/v1", "m"))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from agent_rl.analysis.intervals import Interval, crossed_mean
-from agent_rl.analysis.runs import Batch, Row, Run, number
+from agent_rl.analysis.runs import EpisodeFile, Row, Run, number
 from agent_rl.analysis.statistics import COSTS, MEASURES, bounds, measure
 from agent_rl.errors import unknown
 
@@ -99,7 +99,7 @@ def _scores(runs: Sequence[Run], rows: Callable[[Run], dict[float, Row]]) -> dic
     scores: dict[float, dict[int, _Scores]] = {}
     for run in runs:
         results = rows(run)
-        batches = {t: Batch(row["stage"], "test", row["step"]) for t, row in results.items()}
+        batches = {t: EpisodeFile(row["stage"], "test", row["step"]) for t, row in results.items()}
         values: dict[float, dict[str, dict[str, list[float]]]] = {t: {} for t in results}
         for batch in set(batches.values()):
             for temperature, episode in run.episodes(batch):

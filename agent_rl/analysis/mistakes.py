@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from agent_rl.analysis.logs import Position
 from agent_rl.analysis.loops import find_loops
-from agent_rl.episode import FORMAT_VERSION, Episode, Task
+from agent_rl.episode import Episode, Task
+from agent_rl.versions import stamped
 
 
 def cut(episode: Episode, same_observation: bool = False) -> Task | None:
@@ -42,5 +43,5 @@ class Cutter:
                     self.unnamed += 1
                 elif key not in self._seen:
                     self._seen.add(key)
-                    self.lines.append(json.dumps({"format_version": FORMAT_VERSION, **vars(task)}) + "\n")
+                    self.lines.append(json.dumps(stamped(vars(task))) + "\n")
             yield episode

@@ -13,10 +13,10 @@ from agent_rl.analysis.formats import to_episode
 from agent_rl.analysis.json_stream import read_records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
+from agent_rl.versions import check_version
 
-FORMAT_VERSION = 1
 MAX_DEPTH = 3
-_EPISODE_FILE = re.compile(r"(?P<stage>.+)-(?P<split>train|validation|test)-(?P<step>\d+)\.jsonl")
+_EPISODE_FILE = re.compile(r"(?P<stage>.+)-(?P<split>train|validation|test)-(?P<step>\d{6,})\.jsonl")
 _SEED_FOLDER = re.compile(r"seed_\d+")
 
 Row = dict[str, Any]
@@ -28,12 +28,23 @@ def number(value: Any) -> float | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
-    """The episodes of one training step or one evaluation: one file of `episodes/`."""
+class EpisodeFile:
+    """The episodes of one training step or one evaluation."""
 
     stage: str
     split: str
     step: int
+
+    def path(self, folder: epath.Path) -> epath.Path:
+        return folder / "episodes" / f"{self.stage}-{self.split}-{self.step:06d}.jsonl"
+
+
+def episode_files(folder: epath.Path) -> list[EpisodeFile]:
+    """Those that are still in a run folder, oldest first."""
+    paths = (folder / "episodes").iterdir() if (folder / "episodes").exists() else ()
+    names = (_EPISODE_FILE.fullmatch(path.name) for path in paths)
+    found = [EpisodeFile(name["stage"], name["split"], int(name["step"])) for name in names if name]
+    return sorted(found, key=lambda file: (stage_order(file.stage), file.step, file.split))
 
 
 class Run:
@@ -74,16 +85,9 @@ class Run:
             return []
         return [skill for skill in self._object("skills.json").get("skills") or () if isinstance(skill, dict)]
 
-    def batches(self) -> list[Batch]:
-        """The episode files that are still there, oldest first."""
-        folder = self.folder / "episodes"
-        names = (_EPISODE_FILE.fullmatch(path.name) for path in (folder.iterdir() if folder.exists() else ()))
-        batches = [Batch(name["stage"], name["split"], int(name["step"])) for name in names if name]
-        return sorted(batches, key=lambda batch: (stage_order(batch.stage), batch.step, batch.split))
-
-    def episodes(self, batch: Batch) -> Iterator[tuple[float | None, Episode]]:
+    def episodes(self, file: EpisodeFile) -> Iterator[tuple[float | None, Episode]]:
         """Each episode with its temperature. A file that was pruned has none."""
-        path = self.folder / "episodes" / f"{batch.stage}-{batch.split}-{batch.step:06d}.jsonl"
+        path = file.path(self.folder)
         for line, record in read_records(path, self.faults.append) if path.exists() else ():
             try:
                 episode = to_episode(record, default_id=str(line))
@@ -98,11 +102,7 @@ class Run:
         value = next((value for _, value in read_records(path, self.faults.append)), None)
         if not isinstance(value, dict):
             return {}
-        if (number(value.get("format_version")) or 0) > FORMAT_VERSION:
-            raise UsageError(
-                f"{path} has format version {value['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade agent_rl."
-            )
+        check_version(value.get("format_version"), path)
         return value
 
     def _rows(self, name: str) -> list[Row]:

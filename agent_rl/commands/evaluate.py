@@ -13,8 +13,8 @@ from absl import flags as absl_flags
 
 from agent_rl.commands import acting
 from agent_rl.errors import UsageError
+from agent_rl.versions import stamped
 
-FORMAT_VERSION = 1
 _SHARES = {
     "success": "Success",
     "completion": "Completion",
@@ -65,8 +65,8 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     env = config.env.harness or config.env.name
     if flags.json:
         results = [json.loads(storage.json_line(row)) for row in rows]
-        header = {"format_version": FORMAT_VERSION, "player": player.name, "env": env}
-        print(json.dumps({**header, "split": flags.split, "results": results}))
+        document = {"player": player.name, "env": env, "split": flags.split, "results": results}
+        print(json.dumps(stamped(document)))
     else:
         print(f"{env}, {flags.split} tasks, played by {player.name}\n\n{_table(rows)}")
     for warning in players.warnings([episode for _, episode in played], config):

@@ -16,6 +16,7 @@ from agent_rl.analysis.logs import read_episodes
 from agent_rl.analysis.loops import count_loops
 from agent_rl.analysis.mistakes import Cutter
 from agent_rl.errors import UsageError
+from agent_rl.versions import stamped
 
 MAX_NAMED_LINES = 100
 
@@ -60,7 +61,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     if out:
         _write_tasks(cutter, out)
         counts |= {"tasks_written": len(cutter.lines), "unnamed_loops": cutter.unnamed}
-    print(json.dumps(counts) if flags.json else _describe(counts))
+    print(json.dumps(stamped(counts)) if flags.json else _describe(counts))
 
 
 def _write_tasks(cutter: Cutter, out: epath.Path) -> None:

@@ -23,6 +23,7 @@ from agent_rl.envs.tasks import load_tasks
 from agent_rl.episode import Action, Task, Tool
 from agent_rl.errors import UsageError
 from agent_rl.text import printable
+from agent_rl.versions import stamped
 
 
 def define(flags: absl_flags.FlagValues) -> None:
@@ -114,4 +115,4 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     finally:
         with contextlib.suppress(EnvError):
             host.call("close")
-    print(json.dumps(outcome))
+    print(json.dumps(stamped(outcome)))

@@ -13,8 +13,8 @@ from agent_rl.decisions.menu import WHICH_TOOL, spelled
 from agent_rl.episode import Actor, Decision
 from agent_rl.errors import UsageError
 from agent_rl.text import storable
+from agent_rl.versions import check_version, stamped
 
-FORMAT_VERSION = 1
 MAX_DECISIONS = 1_000_000
 _ROUNDING = 0.02
 """How far from 1 probabilities may sum. People round them."""
@@ -26,7 +26,7 @@ _WORDS: dict[str, dict[str, Any]] = {
 
 
 def to_line(decision: Decision) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **vars(decision)}) + "\n"
+    return json.dumps(stamped(vars(decision))) + "\n"
 
 
 def read(name: epath.PathLike, needs: Iterable[str] = ("gold",)) -> list[Decision]:
@@ -42,6 +42,8 @@ def read(name: epath.PathLike, needs: Iterable[str] = ("gold",)) -> list[Decisio
     for line, record in read_records(path, refuse):
         try:
             decisions.append(_parse(record, needs))
+        except UsageError as error:
+            raise UsageError(f"{path}:{line}: {error}") from None
         except ValueError as error:
             refuse(f"{path}:{line}: {error}")
         if len(decisions) > MAX_DECISIONS:
@@ -73,8 +75,7 @@ def _parse(record: Any, needs: Iterable[str]) -> Decision:
     if not isinstance(record, dict):
         raise ValueError("a decision must be an object with state, question, options and gold")
     given = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    if spelled(given.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise ValueError(f"this release reads format version {FORMAT_VERSION} only")
+    check_version(given.get("format_version"), "The record")
     options = checked_options(given.get("options"))
     for name in ("state", *needs):
         if name not in given:

@@ -14,7 +14,7 @@ from agent_rl import plugins
 from agent_rl.envs import adapting
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.episode import Action, Task
-from agent_rl.errors import UsageError, unknown
+from agent_rl.errors import UsageError, missing_extra, unknown
 
 _GLOBALS = threading.Lock()
 """Guards the global random generators and the root logger."""
@@ -116,9 +116,7 @@ def _gem_make(id: str | None) -> Callable[..., Any]:
         try:
             registration = importlib.import_module("gem.envs.registration")
         except ImportError as error:
-            raise UsageError(
-                f"GEM's environments need gem-llm ({error}). In the checkout, run: pip install '.[gym]'"
-            ) from error
+            raise missing_extra(f"GEM ({error})", "gym") from error
         finally:
             logging.root.removeHandler(handler)
     if id not in registration.ENV_REGISTRY:

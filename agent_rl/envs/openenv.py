@@ -11,15 +11,13 @@ from typing import Any
 from agent_rl.envs import adapting
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.episode import Action, Task, Tool, ToolCall
-from agent_rl.errors import UsageError, unknown
+from agent_rl.errors import UsageError, missing_extra, unknown
 
 try:
     from websockets.exceptions import ConnectionClosed, WebSocketException
     from websockets.sync.client import ClientConnection, connect
 except ImportError as error:
-    raise UsageError(
-        "The OpenEnv adapter needs websockets. In the checkout, run: pip install '.[openenv]'"
-    ) from error
+    raise missing_extra("The OpenEnv adapter", "openenv") from error
 
 MAX_MESSAGE_BYTES = 64 << 20
 CAPACITY_SECONDS = 5.0

@@ -20,7 +20,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 MAX_BYTES = 1024 * files.MIB
 MAX_TASKS = 1_000_000
 
-Row = tuple[str, Any]
+PlacedRow = tuple[str, Any]
 """Where a row is, for messages, and the row."""
 
 _Line = tuple[int, list[str]]
@@ -69,7 +69,7 @@ def _text(path: epath.Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
-def _json_values(text: str, path: epath.Path) -> Iterator[Row]:
+def _json_values(text: str, path: epath.Path) -> Iterator[PlacedRow]:
     """The values in `text`, which may each take several lines. NaN, as pandas writes it, is a blank."""
     decoder = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
     line, start, end = 1, 0, 0
@@ -86,7 +86,7 @@ def _json_values(text: str, path: epath.Path) -> Iterator[Row]:
         yield f"{path}, line {line}", value
 
 
-def _json_rows(text: str, path: epath.Path) -> list[Row]:
+def _json_rows(text: str, path: epath.Path) -> list[PlacedRow]:
     rows = _listed(_json_values(text, path), path)
     whole = rows[0][1] if len(rows) == 1 else None
     if isinstance(whole, dict) and path.suffix.lower() == ".json":
@@ -162,7 +162,7 @@ def _names(header: _Line, path: epath.Path) -> list[str]:
     return names
 
 
-def _table_rows(text: str, path: epath.Path) -> list[Row]:
+def _table_rows(text: str, path: epath.Path) -> list[PlacedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text) + 2))
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     if hint := re.match(r'"?sep=(.)"?.*', text, re.IGNORECASE):  # Excel's way to name the delimiter.
@@ -196,7 +196,7 @@ def _table_rows(text: str, path: epath.Path) -> list[Row]:
     return rows
 
 
-def read_rows(path: epath.Path) -> list[Row]:
+def read_rows(path: epath.Path) -> list[PlacedRow]:
     """The rows of a file with one of `SUFFIXES`. A table's cells are text, under lower-case names."""
     reader = _table_rows if path.suffix.lower() in (".csv", ".tsv") else _json_rows
     return reader(_text(path), path)

@@ -15,9 +15,10 @@ from agent_rl import plugins
 from agent_rl.envs import task_files
 from agent_rl.envs.faults import describe
 from agent_rl.envs.protocol import Env
-from agent_rl.envs.task_files import Row
-from agent_rl.episode import FORMAT_VERSION, Message, Task, plain_message
+from agent_rl.envs.task_files import PlacedRow
+from agent_rl.episode import Message, Task, plain_message
 from agent_rl.errors import UsageError
+from agent_rl.versions import check_version
 
 _FIELDS = ("id", "family", "privileged")
 
@@ -71,8 +72,8 @@ def _task(place: str, row: Any) -> Task:
             raise UsageError(f"{place}: the field {name!r} is there twice. Rename one.")
         else:
             fields[name] = "" if value is None else value if isinstance(value, str) else json.dumps(value)
-    if prefix and str(data.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise UsageError(f"{place}: this release reads format version {FORMAT_VERSION}. Upgrade agent_rl.")
+    if prefix:
+        check_version(data.pop("format_version", None), place)
     if list(data) == ["data"] and isinstance(data["data"], dict):  # A `Task`, or one that was saved.
         data = data["data"]
     elif isinstance(row, Task):
@@ -81,7 +82,7 @@ def _task(place: str, row: Any) -> Task:
     return Task(fields.get("id", "").strip(), data, family, privileged, prefix)
 
 
-def _collect(rows: Iterable[Row], origin: str) -> list[Task]:
+def _collect(rows: Iterable[PlacedRow], origin: str) -> list[Task]:
     tasks: dict[tuple[str, str], Task] = {}
     for count, (place, row) in enumerate(rows):
         task_files.check_count(count + 1, origin)

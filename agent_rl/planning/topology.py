@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from agent_rl.errors import UsageError, unknown
+from agent_rl.errors import UsageError, missing_extra, unknown
 
 GIB = 2**30
 
@@ -46,7 +46,7 @@ def describe(topology: str) -> Slice:
     if match[1] not in CHIPS:
         raise unknown("chip", match[1], CHIPS)
     if importlib.util.find_spec("libtpu") is None:
-        raise UsageError("Planning needs the TPU compiler, which runs on Linux: pip install '.[tpu]'.")
+        raise missing_extra("Planning runs on Linux, and", "tpu")
     # libtpu would ask the cloud's metadata server for these, and complain of what it is not told.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")

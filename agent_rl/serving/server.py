@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from agent_rl.errors import UsageError
+from agent_rl.errors import UsageError, missing_extra
 from agent_rl.serving import protocol
 from agent_rl.serving.protocol import ApiError, ChatRequest, Completion, Reply
 
@@ -20,9 +20,7 @@ try:
     from starlette.exceptions import HTTPException
     from starlette.requests import ClientDisconnect
 except ImportError as error:
-    raise UsageError(
-        "Serving and harnesses need an extra. In the checkout, run: pip install '.[serve]'"
-    ) from error
+    raise missing_extra("Serving, also to a harness,", "serve") from error
 
 _CLOSING_SECONDS = 2
 

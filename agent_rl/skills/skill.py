@@ -11,8 +11,8 @@ from agent_rl import files
 from agent_rl.episode import Task
 from agent_rl.errors import UsageError
 from agent_rl.text import storable
+from agent_rl.versions import check_version, stamped
 
-FORMAT_VERSION = 1
 FIELDS = ("success_analysis", "mistake_analysis", "golden_workflow")
 MAX_FIELD_CHARS = 20_000
 MAX_FILE_BYTES = 256 * files.MIB
@@ -62,7 +62,7 @@ def key_of(task: Task, per: str) -> str:
 
 
 def to_document(skills: Iterable[Skill]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "skills": [dataclasses.asdict(skill) for skill in skills]}
+    return stamped({"skills": [dataclasses.asdict(skill) for skill in skills]})
 
 
 def read_skills(name: str) -> list[Skill]:
@@ -77,9 +77,7 @@ def read_skills(name: str) -> list[Skill]:
         raise UsageError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         document = {"skills": document}
-    if (version := document.get("format_version", FORMAT_VERSION)) not in range(FORMAT_VERSION + 1):
-        cure = "Upgrade agent_rl." if type(version) is int else "Write it as a whole number, without quotes."
-        raise UsageError(f"{name} has format version {version!r}. {cure}")
+    check_version(document.get("format_version"), name)
     if not isinstance(document.get("skills"), list):
         raise UsageError(f'{name} must hold a list of skills, or an object with one under "skills".')
     skills = []

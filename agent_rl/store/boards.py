@@ -14,7 +14,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 from agent_rl import hosts, seeds
 from agent_rl.config import Config
-from agent_rl.errors import UsageError
+from agent_rl.errors import UsageError, missing_extra
 from agent_rl.store import folder, storage
 
 _PLACE = ("step", "temperature", "trained_steps")
@@ -22,9 +22,7 @@ _PLACE = ("step", "temperature", "trained_steps")
 
 def check_installed(config: Config) -> None:
     if config.records.wandb_project and not importlib.util.find_spec("wandb"):
-        raise UsageError(
-            'records.wandb_project needs the wandb extra: pip install ".[wandb]" in the checkout.'
-        )
+        raise missing_extra("records.wandb_project", "wandb")
 
 
 class Boards:

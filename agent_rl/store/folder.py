@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.metadata
 import platform
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,14 +10,12 @@ from etils import epath
 
 from agent_rl import hosts, presets
 from agent_rl.analysis.json_stream import read_records
-from agent_rl.analysis.runs import is_run
+from agent_rl.analysis.runs import EpisodeFile, Row, episode_files, is_run
 from agent_rl.config import Config
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.store import locks, storage
 from agent_rl.store.checkpoints import Mark
-
-Row = dict[str, Any]
 
 MAY_CHANGE = (
     "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
@@ -27,7 +24,6 @@ MAY_CHANGE = (
 )  # fmt: skip
 """Keys, and sections, that change how a run is carried out but not what it is."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
-_EPISODES = re.compile(r"(?P<stage>\w+)-(?P<split>train|validation)-(?P<step>\d+)\.jsonl")
 
 
 def identity(config: Config) -> dict[str, Any]:
@@ -40,6 +36,17 @@ def _agree(value: Any, what: str, cure: str) -> None:
     values = hosts.gather(value)
     if others := [host for host, other in enumerate(values) if other != values[0]]:
         raise UsageError(f"Host {others[0]} and host 0 see different {what}. {cure}")
+
+
+def _replace_log(path: epath.Path, rows: Iterable[Row]) -> None:
+    storage.replace(path, "".join(map(storage.json_line, rows)))
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # As when launch/train.py runs a clone.
+        return "not installed"
 
 
 def read_header(workdir: epath.Path) -> dict[str, Any]:
@@ -105,7 +112,7 @@ class RunFolder:
     def log_evals(self, rows: Sequence[Row]) -> None:
         """The rows of one evaluation appear together or not at all."""
         self.evals += rows
-        self.write(lambda: self._replace_log("evals.jsonl", self.evals))
+        self.write(lambda: _replace_log(self.path / "evals.jsonl", self.evals))
 
     def log_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
         """Stores episodes with their temperatures. Of all but the tests, only the latest stay."""
@@ -115,24 +122,14 @@ class RunFolder:
     def _store_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
         place = {"stage": mark.stage, "step": mark.step, "split": split}
         rows = ({**place, "temperature": t, **episode.to_record()} for t, episode in episodes)
-        self._replace_log(f"episodes/{mark.stage}-{split}-{mark.step:06d}.jsonl", rows)
-        paths = [path for _, kind, path in self._episode_files() if kind == split]
-        for path in paths[: -self._config.records.keep_episodes]:
-            path.unlink()
-
-    def _replace_log(self, name: str, rows: Iterable[Row]) -> None:
-        storage.replace(self.path / name, "".join(map(storage.json_line, rows)))
+        _replace_log(EpisodeFile(mark.stage, split, mark.step).path(self.path), rows)
+        files = [file for file in episode_files(self.path) if file.split == split] if split != "test" else []
+        for file in files[: -self._config.records.keep_episodes]:
+            file.path(self.path).unlink()
 
     def _check_shared(self) -> None:
         cure = "Use a workdir on gs://, or on a file system that all hosts mount."
         _agree((self.path / "config.json").exists(), f"files in {self.path}", cure)
-
-    def _episode_files(self) -> list[tuple[tuple[int, int], str, epath.Path]]:
-        folder = self.path / "episodes"
-        names = (
-            (_EPISODES.fullmatch(path.name), path) for path in (folder.iterdir() if folder.exists() else ())
-        )
-        return sorted((Mark(n["stage"], int(n["step"])).order, n["split"], path) for n, path in names if n)
 
     def _claim(self) -> None:
         """Refuses a folder that holds anything but this run, or that another process is training in."""
@@ -164,9 +161,7 @@ class RunFolder:
                 f"The tasks have changed since the run in {self.path} began. Restore them, or choose a new "
                 f"workdir and go on from its weights with --config.model.name={self.path}."
             )
-        versions = {"python": platform.python_version()} | {
-            n: importlib.metadata.version(n) for n in _PACKAGES
-        }
+        versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
         header = {"config": dataclasses.asdict(self._config), "versions": versions, "tasks": tasks}
         storage.write_document(self.path / "config.json", header)
 
@@ -183,7 +178,7 @@ class RunFolder:
 
     def _rewind(self, mark: Mark) -> None:
         for name, rows in (("metrics.jsonl", self.earlier_metrics), ("evals.jsonl", self.evals)):
-            self._replace_log(name, rows)
-        for order, _, path in self._episode_files():
-            if order > mark.order:
-                path.unlink()
+            _replace_log(self.path / name, rows)
+        for file in episode_files(self.path):
+            if file.split != "test" and Mark(file.stage, file.step).order > mark.order:
+                file.path(self.path).unlink()

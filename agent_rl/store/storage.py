@@ -12,10 +12,8 @@ from etils import epath
 from etils.epath import backend
 
 from agent_rl import files
-from agent_rl.errors import UsageError
-
-FORMAT_VERSION = 1
-"""Of a run folder's `config.json`, and of its checkpoints."""
+from agent_rl.errors import UsageError, missing_extra
+from agent_rl.versions import check_version, stamped
 
 
 def is_remote(path: epath.Path) -> bool:
@@ -29,7 +27,7 @@ def absolute(path: epath.PathLike) -> epath.Path:
     if not os.fspath(path).startswith("gs://"):
         raise UsageError(f"{path} is neither on a disk nor on gs://. Mount its store, and name the mount.")
     if not importlib.util.find_spec("gcsfs"):
-        raise UsageError(f'{path} needs the gcs extra: pip install ".[gcs]" in the checkout.')
+        raise missing_extra(str(path), "gcs")
     # gcsfs would keep each listing for ever, and so miss what TensorStore and other hosts write.
     listings = backend.fsspec_backend.fs(path).dircache
     listings.use_listings_cache = False
@@ -95,7 +93,7 @@ def json_line(row: dict[str, Any]) -> str:
 
 
 def write_document(path: epath.Path, document: dict[str, Any]) -> None:
-    replace(path, json.dumps({"format_version": FORMAT_VERSION, **document}, indent=1) + "\n")
+    replace(path, json.dumps(stamped(document), indent=1) + "\n")
 
 
 def read_document(path: epath.Path, limit: int = files.MAX_SETTINGS_BYTES) -> dict[str, Any]:
@@ -108,9 +106,5 @@ def read_document(path: epath.Path, limit: int = files.MAX_SETTINGS_BYTES) -> di
         raise ValueError("it is nested too deeply") from None
     if not isinstance(document, dict) or type(document.get("format_version")) is not int:
         raise ValueError("it has no format_version")
-    if document["format_version"] > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {document['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade agent_rl."
-        )
+    check_version(document["format_version"], path)
     return document

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from agent_rl.analysis.runs import Row
 from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.episode import Episode
 from agent_rl.model import Model
 from agent_rl.rollout.policies import Job
 from agent_rl.store.checkpoints import Mark
-from agent_rl.store.folder import Row
 from agent_rl.training import actor
 from agent_rl.training.world import World
 

@@ -13,13 +13,12 @@ from etils import epath
 
 from agent_rl import hosts, presets, runtime
 from agent_rl.analysis.report import write_report
-from agent_rl.analysis.runs import Batch, Run
+from agent_rl.analysis.runs import EpisodeFile, Row, Run
 from agent_rl.serving.harness import is_harness
 from agent_rl.skills.skill import to_document
 from agent_rl.store import storage
 from agent_rl.store.boards import Boards
 from agent_rl.store.checkpoints import Mark
-from agent_rl.store.folder import Row
 from agent_rl.training import health
 from agent_rl.training.display import Display
 from agent_rl.training.evaluation import Result
@@ -244,7 +243,7 @@ class _Loop:
             self.display.results(f"{rows[-1]['tasks']} held-out tasks, in % with 95% intervals", rows)
             coldest, run = min(self.config.eval.temperatures), Run(self.folder.path)
             for title, row in (("Before", rows[0]), ("After", rows[-1]))[: len(ends)]:
-                episodes = run.episodes(Batch(row["stage"], "test", row["step"]))
+                episodes = run.episodes(EpisodeFile(row["stage"], "test", row["step"]))
                 if episode := next((episode for t, episode in episodes if t == coldest), None):
                     self.display.episode(f"{title} training, on the first of them", episode)
         self.display.say(f"\nThe report is in {report}")

@@ -267,7 +267,7 @@ def test_the_command_counts_loops_and_bad_lines(tmp_path, capsys):
     append(path, episode("red \x1b[31m", False, looped=True).to_record(), "junk", ANTHROPIC, SHAREGPT, HERMES)
     assert main(["loops", str(path), "--json"]) == 0
     out, err = capsys.readouterr()
-    expected = {"episodes": 4, "loop_rate": 0.25, "longest_run": 6, "bad_lines": 1}
+    expected = {"format_version": 1, "episodes": 4, "loop_rate": 0.25, "longest_run": 6, "bad_lines": 1}
     assert expected.items() <= json.loads(out).items() and f"{path}:2:" in err
     assert main(["loops", str(path)]) == 0
     assert r"6 x refund(id=71)  [red \x1b[31m]" in capsys.readouterr().out

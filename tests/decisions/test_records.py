@@ -44,7 +44,7 @@ def write(folder, *rows):
         ({"teacher": [math.nan, 1]}, "from 0 to 1"),
         ({"teacher": {"8": 1}}, "'8', which is not among"),
         ({"probabilities": [0.1, 0.1]}, "sum to 0.2"),
-        ({"format_version": 2}, "format version 1 only"),
+        ({"format_version": 2}, "Upgrade"),
     ],
 )
 def test_a_bad_record_is_refused_with_its_file_and_line(tmp_path, change, message):

@@ -49,7 +49,14 @@ def echo(tmp_path, monkeypatch):
 def test_a_text_environment_is_won(play):
     lines = play("50\n\nten\r\n2\nunread\n", "--env=examples.guess:Guess", "--task=1")
     assert lines[1:-1] == ["Lower.", "Reply with a number.", "Right."]
-    assert json.loads(lines[-1]) == {"success": True, "completion": 1, "turns": 3, "reward": 1, "done": True}
+    assert json.loads(lines[-1]) == {
+        "format_version": 1,
+        "success": True,
+        "completion": 1,
+        "turns": 3,
+        "reward": 1,
+        "done": True,
+    }
 
 
 @pytest.mark.parametrize("call", ['price("apple")', '{"name": "price", "arguments": {"item": "apple"}}'])
@@ -70,6 +77,7 @@ def test_replies_span_lines_and_text_cannot_drive_the_terminal(play, echo):
     lines = play("a\\\nb\n```\nx\n\n```\n", *echo)
     assert lines[:-1] == [r"[user] Zoë \x1b[2J", r"'a\nb'", r"'```\nx\n\n```'"]
     assert json.loads(lines[-1]) == {
+        "format_version": 1,
         "success": False,
         "completion": 0,
         "turns": 2,

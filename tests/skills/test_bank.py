@@ -149,7 +149,7 @@ def test_a_runs_skills_load_as_fixed_ones(tmp_path, encoding):
     [
         ("{", "not valid JSON"),
         ('{"format_version": 2, "skills": []}', "Upgrade"),
-        ('{"format_version": "1", "skills": []}', "without quotes"),
+        ('{"format_version": "one", "skills": []}', "whole number"),
         ("3", "list of skills"),
         (json.dumps([FIELDS]), "skill 1: it needs a key"),
         ('[{"key": "t"}]', "skill 1: success_analysis must be text"),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from agent_rl.analysis.loops import Loops, find_loops, find_text_loop
-from agent_rl.analysis.runs import Batch, Run, number
+from agent_rl.analysis.runs import EpisodeFile, Run, episode_files, number
 from agent_rl.episode import Action, Episode, Message, Turn
 from agent_rl.text import shortened
 
@@ -44,9 +44,9 @@ def sample_episodes(arms: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
     return samples
 
 
-def _telling_batches(run: Run) -> list[Batch]:
+def _telling_batches(run: Run) -> list[EpisodeFile]:
     """Newest first."""
-    last = {(batch.stage, batch.split): batch for batch in run.batches()}
+    last = {(batch.stage, batch.split): batch for batch in episode_files(run.folder)}
     kept = [b for b in last.values() if b.split != "validation" or (b.stage, "test") not in last]
     stages = list(dict.fromkeys(batch.stage for batch in kept))
     return sorted(kept, key=lambda batch: (-stages.index(batch.stage), batch.split != "train"))

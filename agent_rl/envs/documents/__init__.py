@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from agent_rl.errors import UsageError
+from agent_rl.errors import missing_extra
 
 if TYPE_CHECKING:
     from agent_rl.envs.documents.env import Documents
@@ -24,6 +24,4 @@ def __getattr__(name: str) -> Any:
         missing = (error.name or "").partition(".")[0]
         if missing not in _OPTIONAL:
             raise
-        raise UsageError(
-            f"The documents environment needs {missing}. In the checkout, run: pip install '.[documents]'"
-        ) from error
+        raise missing_extra(f"The documents environment lacks {missing}, and", "documents") from error

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from agent_rl import seeds
+from agent_rl.analysis.runs import Row
 from agent_rl.analysis.statistics import summarize
 from agent_rl.config import Config
 from agent_rl.decisions import records
@@ -17,7 +18,6 @@ from agent_rl.decisions.prompts import Prompts
 from agent_rl.episode import Decision
 from agent_rl.model import Model
 from agent_rl.store.checkpoints import Mark
-from agent_rl.store.folder import Row
 from agent_rl.training import actor
 from agent_rl.training.choosing.chooser import Scorer
 from agent_rl.training.choosing.rig import Rig

@@ -153,4 +153,4 @@ def test_a_missing_library_gives_the_install_command():
     code = "import sys; sys.modules['lxml'] = None; from agent_rl.envs import registry\n"
     code += "registry.factory('documents')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stderr.strip().endswith("needs lxml. In the checkout, run: pip install '.[documents]'")
+    assert "lacks lxml" in result.stderr and "pip install '.[documents]'" in result.stderr
