@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from agent_rl import hosts, seeds
-from agent_rl.analysis.runs import Run
+from agent_rl.analysis.runs import Run, episode_files
 from agent_rl.decisions import records
 from agent_rl.decisions.harness import Cast, decisions_of
 from agent_rl.decisions.knockout import Score
@@ -48,7 +48,8 @@ def earlier_mistakes(sources: Sequence[str]) -> collections.Counter[Mistake]:
             raise UsageError(f"{source} is no run of a decision method, so it has no decisions to mine.")
         for file in sorted((path / FOLDER).glob("train-*.jsonl")):
             mistakes += mine(records.read(file))
-        for batch in (run := Run(path)).batches():
+        run = Run(path)
+        for batch in episode_files(path):
             if batch.split != "test":
                 mistakes += mine(decisions_of([episode for _, episode in run.episodes(batch)]))
     return mistakes
