@@ -47,11 +47,23 @@ class Result:
 
 
 @dataclasses.dataclass(frozen=True)
+class Training:
+    """What an arm played while it trained, over all its steps and seeds."""
+
+    arm: str
+    episodes: int
+    looping_episodes: int
+    looping_negative_advantage: float | None
+    """The share of the looping episodes that were pushed down. None if none had an advantage."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Comparison:
     """`dataclasses.asdict` makes this a JSON object."""
 
     baseline: str
     results: list[Result]
+    training: list[Training]
     notes: list[str]
     """What a reader must know before trusting the figures."""
 
@@ -80,7 +92,19 @@ def compare(arms: Mapping[str, Sequence[Run]], baseline: str | None = None) -> C
             if seeds := scores[name].get(temperature):
                 others = scores[baseline].get(temperature, {}) if name != baseline else {}
                 results.append(Result(name, temperature, _means(seeds), _differences(seeds, others)))
-    return Comparison(baseline, results, _notes(arms, results))
+    played = (_training(name, arms[name]) for name in dict.fromkeys(result.arm for result in results))
+    return Comparison(baseline, results, [arm for arm in played if arm.episodes], _notes(arms, results))
+
+
+def _training(name: str, runs: Sequence[Run]) -> Training:
+    """Each step's share weighs as much as it had looping episodes."""
+    rows = (row for run in runs if run.results() for row in run.metrics)
+    played = [row for row in rows if number(row.get("episodes")) and number(row.get("loop_rate")) is not None]
+    looping = np.array([round(row["episodes"] * row["loop_rate"]) for row in played])
+    shares = np.array([number(row.get("looping_negative_advantage")) for row in played], dtype=float)
+    judged = looping[~np.isnan(shares)].sum()
+    share = float(np.nansum(looping * shares) / judged) if judged else None
+    return Training(name, sum(row["episodes"] for row in played), int(looping.sum()), share)
 
 
 def stage_means(runs: Sequence[Run], stage: str) -> dict[float, dict[str, Estimate]]:
@@ -209,7 +233,7 @@ def _notes(arms: Mapping[str, Sequence[Run]], results: Sequence[Result]) -> list
 def format_table(comparison: Comparison) -> str:
     """The comparison as plain text, in percent. Costs are for each episode."""
     blocks, decides = [], any("executor_calls" in result.means for result in comparison.results)
-    columns = DECISION_COLUMNS if decides else COLUMNS
+    columns = DECISION_COLUMNS if decides else COLUMNS | {"finish_rate": "Finish rate"}
     unit = "success in % and costs per episode," if decides else "in %"
     for temperature in dict.fromkeys(result.temperature for result in comparison.results):
         results = [result for result in comparison.results if result.temperature == temperature]
@@ -224,6 +248,12 @@ def format_table(comparison: Comparison) -> str:
         blocks.append(f"Test tasks at temperature {temperature:g}, {unit} with 95% intervals\n{_align(rows)}")
         if len(gaps) > 1:
             blocks.append(_align(gaps))
+    if any(arm.looping_episodes for arm in comparison.training):
+        rows = [["In training", "Episodes", "Looping", "Of those, % with a negative advantage"]]
+        for arm in comparison.training:
+            share = "-" if (pushed := arm.looping_negative_advantage) is None else f"{100 * pushed:.1f}"
+            rows.append([arm.arm, f"{arm.episodes:,}", f"{arm.looping_episodes:,}", share])
+        blocks.append(_align(rows))
     return "\n\n".join(filter(None, [*blocks, "\n".join(comparison.notes)]))
 
 

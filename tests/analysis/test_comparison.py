@@ -48,7 +48,7 @@ def test_pairing_shows_a_gain_that_the_separate_intervals_hide(tmp_path):
     assert a.means["success"].interval[1] > b.means["success"].interval[0]
     assert not b.differences["success"].within_noise
     *_, row = (line for line in format_table(comparison).splitlines() if line.startswith("b "))
-    assert row.split()[1] == "+16.7" and row.count("within noise") == 1  # Only the loop rate is.
+    assert row.split()[1] == "+16.7" and row.count("within noise") == 2  # The finish and loop rates.
     reverse = compare(load_arms([tmp_path]), "b").results[1].differences["success"]
     assert reverse.interval[::-1] == pytest.approx([-end for end in b.differences["success"].interval])
 
@@ -96,6 +96,27 @@ def test_the_result_is_the_last_stages_last_test_at_each_temperature(tmp_path):
     finish(tmp_path, "a", "1111", split="validation")
     results = compare(load_arms([tmp_path])).results
     assert [(r.temperature, r.means["success"].mean) for r in results] == [(0.7, 0.5), (0, 0.75)]
+
+
+def test_loops_in_training_are_pooled_over_steps_and_seeds(tmp_path):
+    def step(episodes, looping, pushed_down):
+        shares = {"loop_rate": looping / episodes, "looping_negative_advantage": pushed_down}
+        return {"stage": "grpo", "step": 1, "episodes": episodes, **shares}
+
+    supervised = {"stage": "warm_start", "step": 1, "episodes": 16}
+    append(finish(tmp_path, "a", "1L") / "metrics.jsonl", supervised, step(30, 9, 1 / 3), step(30, 0, None))
+    append(finish(tmp_path, "a", "1L", seed=1) / "metrics.jsonl", step(29, 1, 1.0))
+    append(start_run(tmp_path / "a/seed_2", seed=2) / "metrics.jsonl", step(30, 30, 0.0))  # Unfinished.
+    append(finish(tmp_path, "distilled", "1L") / "metrics.jsonl", step(10, 2, None))
+    append(finish(tmp_path, "sft", "LL") / "metrics.jsonl", supervised)
+    comparison = compare(load_arms([tmp_path]))
+    assert list(map(dataclasses.astuple, comparison.training)) == [
+        ("a", 89, 10, 0.4),
+        ("distilled", 10, 2, None),
+    ]
+    lines = [line.split() for line in format_table(comparison).splitlines()]
+    assert ["a", "89", "10", "40.0"] in lines and ["distilled", "10", "2", "-"] in lines
+    assert "Finish" in lines[1] and comparison.results[0].means["finish_rate"].mean == 0.5
 
 
 def test_what_is_left_out_is_said(tmp_path):

@@ -31,13 +31,13 @@ def validation_charts(arms: Arms) -> list[Chart]:
     temperatures = {row["temperature"] for runs in arms.values() for run in runs for row in run.evals}
     charts = []
     for temperature in sorted(temperatures, reverse=True):
-        rows = {name: [_validation_rows(run, temperature) for run in runs] for name, runs in arms.items()}
+        rows = {name: [validation_rows(run, temperature) for run in runs] for name, runs in arms.items()}
         for key, title in _VALIDATION.items():
             charts.append(chart(f"{title} at temperature {temperature:g}", key, rows, percent=True))
     return list(filter(None, charts))
 
 
-def _validation_rows(run: Run, temperature: float) -> list[Row]:
+def validation_rows(run: Run, temperature: float) -> list[Row]:
     """The method's rows. Its step 0 is where the stage before it ended."""
     rows = [
         row for row in run.evals if row.get("split") == "validation" and row["temperature"] == temperature
