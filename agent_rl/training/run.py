@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import pathlib
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +17,7 @@ from agent_rl.skills.skill import to_document
 from agent_rl.store import storage
 from agent_rl.store.boards import Boards
 from agent_rl.store.checkpoints import Mark
+from agent_rl.store.traces import tracing
 from agent_rl.training import health
 from agent_rl.training.display import Display
 from agent_rl.training.evaluation import Result
@@ -92,7 +91,8 @@ class _Loop:
             for step in range(done + 1, stage.steps + 1):
                 mark, last = Mark(stage.name, step), step == stage.steps
                 is_method = stage.name == config.method
-                with self.profiling(config.profile and is_method and step == min(2, stage.steps)):
+                traced = config.profile and is_method and step == min(2, stage.steps)
+                with tracing(self.folder.path / "profile") if traced else contextlib.nullcontext():
                     self.step(stage, mark, monitor)
                 improved = False
                 if self.parts.world.tasks["validation"] and (
@@ -214,22 +214,6 @@ class _Loop:
         state = self.checkpoints.state(mark)
         stage.source.restore(state["source"])
         return state["best"]
-
-    @contextlib.contextmanager
-    def profiling(self, wanted: bool) -> Iterator[None]:
-        """The profiler writes only to a disk. Each host's trace has that host's name."""
-        if not wanted:
-            yield
-            return
-        with tempfile.TemporaryDirectory() as staging:
-            with jax.profiler.trace(staging):
-                yield
-            for path in pathlib.Path(staging).rglob("*"):
-                if path.is_file():
-                    storage.replace(
-                        self.folder.path / "profile" / path.relative_to(staging), path.read_bytes()
-                    )
-        hosts.wait()
 
     def finish(self) -> list[Row]:
         ends = [START, *(Mark(stage.name, stage.steps) for stage in self.parts.stages)]
