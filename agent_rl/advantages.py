@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+__all__ = ["centered", "group_relative", "leave_one_out", "step_relative"]
+
 
 def _counts(rewards: ArrayLike) -> np.ndarray:
     return np.sum(~np.isnan(np.asarray(rewards, np.float64)), axis=-1, keepdims=True)

@@ -12,6 +12,19 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient as sg
 from jaxtyping import Array, Bool, Float
 
+__all__ = [
+    "Tokens",
+    "cispo",
+    "clipped_policy_gradient",
+    "gated_distillation",
+    "gspo",
+    "likelihood",
+    "option_kl",
+    "option_loss",
+    "reverse_kl",
+    "truncated_importance_weight",
+]
+
 PerToken = Float[Array, "*tokens"]
 PerOption = Float[Array, "*tokens options"]
 """For a decision, which counts as one token. An option that is not offered has a log-probability of −∞."""

@@ -1,4 +1,6 @@
-"""Act in an environment yourself: agent-rl play --env=desk
+"""Usage: agent-rl play --env=NAME [--kwargs=JSON] [--tasks=SOURCE] [--split=train] [--task=0]
+
+Lets you act in an environment.
 
 Type one reply a line. Where there are tools, write a call as name("x", key=1) or as
 {"name": "name", "arguments": {"key": 1}}. End a line with a backslash to go on in the next; a block
@@ -28,11 +30,11 @@ from agent_rl.versions import stamped
 
 def define(flags: absl_flags.FlagValues) -> None:
     names = ", ".join(registry.BUILT_IN)
-    absl_flags.DEFINE_string("env", None, f"{names}, or package.module:Class", flag_values=flags)
-    absl_flags.DEFINE_string("kwargs", "{}", "the environment's arguments, as JSON", flag_values=flags)
-    absl_flags.DEFINE_string("tasks", None, "a task file, or another source of tasks", flag_values=flags)
-    absl_flags.DEFINE_string("split", "train", "the split to take the task from", flag_values=flags)
-    absl_flags.DEFINE_integer("task", 0, "the task's index, from 0", flag_values=flags)
+    absl_flags.DEFINE_string("env", None, f"{names}, or package.module:Class.", flag_values=flags)
+    absl_flags.DEFINE_string("kwargs", "{}", "The environment's arguments, as JSON.", flag_values=flags)
+    absl_flags.DEFINE_string("tasks", None, "A task file, or another source of tasks.", flag_values=flags)
+    absl_flags.DEFINE_string("split", "train", "The split to take the task from.", flag_values=flags)
+    absl_flags.DEFINE_integer("task", 0, "The task's index, from 0.", flag_values=flags)
 
 
 def _show(text: str) -> None:

@@ -1,18 +1,19 @@
-"""Environments: the protocol, a helper that builds one from functions, and a check of the contract."""
+"""Environments: the optional protocols, a helper that builds one from functions, and a check."""
+
+import importlib
+from typing import Any
 
 from agent_rl.envs.contract import check
 from agent_rl.envs.functions import ToolError, tool_env
-from agent_rl.envs.protocol import DecisionState, Env, Expert, Gold, Start, Step, TaskGenerator
+from agent_rl.envs.protocol import DecisionState, Expert, Gold, TaskGenerator
 
-__all__ = [
-    "DecisionState",
-    "Env",
-    "Expert",
-    "Gold",
-    "Start",
-    "Step",
-    "TaskGenerator",
-    "ToolError",
-    "check",
-    "tool_env",
-]
+__all__ = ["DecisionState", "Expert", "Gold", "TaskGenerator", "ToolError", "check", "tool_env"]
+
+_BUILT_IN = ("appworld", "desk", "documents", "sokoban")
+
+
+def __getattr__(name: str) -> Any:
+    """So that `agent_rl.envs.documents.score` needs no import of its own."""
+    if name not in _BUILT_IN:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -29,6 +29,7 @@ _Line = tuple[int, list[str]]
 _T = TypeVar("_T")
 
 _SAMPLE_LINES = 200
+_SAMPLE_CHARACTERS = 16 * files.MIB
 _CONTENT = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark in the middle.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -167,7 +168,7 @@ def _table_rows(text: str, path: epath.Path) -> list[PlacedRow]:
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     if hint := re.match(r'"?sep=(.)"?.*', text, re.IGNORECASE):  # Excel's way to name the delimiter.
         delimiters, text = hint[1], text[hint.end() :]
-    fits = {delimiter: _fit(text, delimiter, path) for delimiter in delimiters}
+    fits = {delimiter: _fit(text[:_SAMPLE_CHARACTERS], delimiter, path) for delimiter in delimiters}
     delimiter = max(fits, key=fits.__getitem__)
     if not (lines := _listed(_lines(text, delimiter, path), path)):
         return []
