@@ -31,8 +31,8 @@ class Rope:
         if settings.get("partial_rotary_factor", 1) != 1:
             raise UsageError("partial_rotary_factor is not supported. Use a model that rotates whole heads.")
         base = float(settings["rope_theta"])
-        if not base > 1:
-            raise UsageError(f"rope_theta is {base}. Set it to a number above 1.")
+        if not 1 < base < math.inf:
+            raise UsageError(f"rope_theta is {base}. Set it to a finite number above 1.")
         if kind == "default":
             return cls(base)
         trained = settings.get("original_max_position_embeddings", context)

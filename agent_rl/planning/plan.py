@@ -108,7 +108,9 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
     shown = config.sft.skill_share or (hints.in_use(config) and config.skills.in_student_prompt)
     row_tokens = packing.buckets(config.optimizer.pack_tokens, longest + hint * bool(shown))[-1]
     chat: Any = types.SimpleNamespace(stop_ids=_STOP_IDS)
-    sampler = actor.make_sampler(dataclasses.replace(student, mesh=host), chat, config)
+    sampler = actor.make_sampler(
+        dataclasses.replace(student, mesh=host), chat, config, hints.shown_to_actor(config)
+    )
     planner.sampling(SAMPLING, student, sampler)
     if writer:
         arch, requests = writer.architecture, config.rollout.tasks * config.skills.per_group
@@ -117,7 +119,9 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
         alike = writer.folder == student.folder and requests <= sampler.concurrency
         planner.sampling(f"skill writer's {SAMPLING}", writer, writing, planner.phases[0] if alike else None)
     if teacher and config.teacher.acts:
-        acting = actor.make_sampler(dataclasses.replace(teacher, mesh=host), chat, config)
+        acting = actor.make_sampler(
+            dataclasses.replace(teacher, mesh=host), chat, config, hints.shown_to_actor(config)
+        )
         planner.sampling(f"teacher's {SAMPLING}", teacher, acting)
     if config.has_teacher:  # The student and the reference score the same way, in less than an update takes.
         planner.scoring(teacher or student, longest + hint * hints.in_use(config))

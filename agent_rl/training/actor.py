@@ -14,13 +14,12 @@ from agent_rl.rollout.policies import Job, ModelPolicy
 from agent_rl.rollout.scheduler import Clock
 from agent_rl.sampling import Sampler
 from agent_rl.sampling.weights import host_mesh
-from agent_rl.training import hints
 from agent_rl.training.speed import Meter
 
 
-def make_sampler(model: Model, chat: Chat, config: Config) -> Sampler:
+def make_sampler(model: Model, chat: Chat, config: Config, hinted: bool = False) -> Sampler:
     rollout = config.rollout
-    max_tokens = rollout.max_tokens + (config.teacher.max_hint_tokens if hints.shown_to_actor(config) else 0)
+    max_tokens = rollout.max_tokens + (config.teacher.max_hint_tokens if hinted else 0)
     mesh, dtype = host_mesh(model.mesh), model.dtype
     return Sampler(
         model.architecture, mesh, dtype, chat.stop_ids, max_tokens, rollout.concurrency, rollout.cache_tokens
@@ -38,7 +37,7 @@ def play(
 ) -> list[Episode]:
     """Plays with a new cache, so that nothing computed from older weights is ever read."""
     meter, clock = meter or Meter(), Clock()
-    sampler = make_sampler(model, chat, config)
+    sampler = make_sampler(model, chat, config, hinted=any(job.hint for job in jobs))
     with sampler.using(model.variables):
         episodes = arena.play(
             jobs, ModelPolicy(chat, sampler, config.rollout, config.skills.in_student_prompt), clock, spare

@@ -22,7 +22,7 @@ from agent_rl.skills.skill import read_skills
 from agent_rl.store import folder, storage
 from agent_rl.store.checkpoints import Checkpoints
 from agent_rl.studies import Study, run_folder
-from agent_rl.training import hints, models
+from agent_rl.training import models
 from agent_rl.training.choosing.rig import local_models
 from agent_rl.training.display import Display
 from agent_rl.training.models import check_fit
@@ -121,17 +121,15 @@ def shared_config(config: Config) -> Config:
     if config.decides:  # Its warm start plays too, so more keys matter.
         unshared = reset("optimizer", "learning_rate", "minibatches", "epochs") | reset("eval", "every")
         return replace(config, method="decision_sft", steps=0, profile=False, grpo=default.grpo, **unshared)
-    # A sampler with room for hints has other shapes, which round differently.
-    hinted = hints.shown_to_actor(config)
     # A vocabulary from scratch is trained on `sft.data` if any stage reads that.
     supervised = config.method == "sft" or config.warm_start.steps
     return replace(
         config,
-        method="skill_sd" if hinted else "sft" if supervised else "grpo",
+        method="sft" if supervised else "grpo",
         steps=0,
         profile=False,
         grpo=default.grpo,
-        teacher=TeacherConfig(acts=hinted, max_hint_tokens=config.teacher.max_hint_tokens),
+        teacher=TeacherConfig(max_hint_tokens=config.teacher.max_hint_tokens),
         skills=SkillsConfig(writer="none", per=config.skills.per),
         endpoint=default.endpoint,
         **reset("rollout", "tasks", "group_size", "temperature", "refills"),

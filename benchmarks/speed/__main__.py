@@ -1,6 +1,6 @@
 """Times a training step of agent_rl beside its peers. docs/performance.md describes the method.
 
-python -m benchmarks.speed [--turns=6 --prompt=256 --reply=16 --observation=32 --group_size=8 --model=NAME]
+python -m benchmarks.speed [--turns=6 --prompt=256 --reply=16 --observation=32 --group-size=8 --model=NAME]
 """
 
 import argparse
@@ -37,7 +37,7 @@ def newer_python() -> str:
 
 
 def run_peer(name: str, work: workload.Workload, device: str, micro_batch: int) -> Steps:
-    flags = [*work.flags(), f"--micro_batch={math.gcd(micro_batch, work.episodes)}"]
+    flags = [*work.flags(), f"--micro-batch={math.gcd(micro_batch, work.episodes)}"]
     if name == TUNIX:
         extra = [] if "cpu" in device else ["jax[tpu]" if "TPU" in device else "jax[cuda12]"]
         python = processes.environment("tunix", newer_python(), ["google-tunix==0.1.8", *extra])
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument(
         "--beside", nargs="*", choices=_CHOICES, default=list(_CHOICES), help="what else runs"
     )
-    parser.add_argument("--micro_batch", type=int, default=4, help="episodes in a peer's backward pass")
+    parser.add_argument("--micro-batch", type=int, default=4, help="episodes in a peer's backward pass")
     parser.add_argument("--set", action="append", default=[], help="KEY=VALUE of agent_rl's config")
     work, flags = workload.parse(parser)
     try:

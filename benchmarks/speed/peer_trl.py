@@ -57,7 +57,7 @@ class Bench(transformers.TrainerCallback):
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--micro_batch", type=int, required=True)
+    parser.add_argument("--micro-batch", type=int, required=True)
     work, flags = workload.parse(parser)
     bench = Bench(work)
     prompts = [f"task {index}" for index in range(work.tasks * (work.repeats + 1))]

@@ -87,7 +87,7 @@ def examples(ids: np.ndarray, work: workload.Workload, size: int) -> list[common
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--micro_batch", type=int, required=True)
+    parser.add_argument("--micro-batch", type=int, required=True)
     work, flags = workload.parse(parser)
     mesh = jax.make_mesh((jax.device_count(), 1), ("fsdp", "tp"), (jax.sharding.AxisType.Auto,) * 2)
     tokenizer, reporter = transformers.AutoTokenizer.from_pretrained(work.model), workload.Reporter(work)

@@ -44,20 +44,24 @@ class Workload:
         return (([1] * self.reply + [0] * self.observation) * self.turns)[: self.length - self.prompt]
 
     def flags(self) -> list[str]:
-        return [f"--{name}={value}" for name, value in vars(self).items()]
+        return [f"{_flag(name)}={value}" for name, value in vars(self).items()]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def parse(parser: argparse.ArgumentParser) -> tuple[Workload, argparse.Namespace]:
     """Adds a flag for each field of the workload, and reads the command line."""
     fields = dataclasses.fields(Workload)
     for field in fields:
-        parser.add_argument(f"--{field.name}", type=type(field.default), default=field.default)
+        parser.add_argument(_flag(field.name), type=type(field.default), default=field.default)
     flags = parser.parse_args()
     for field in fields:
         if isinstance(field.default, int) and getattr(flags, field.name) < 1:
-            parser.error(f"--{field.name} must be 1 or more")
+            parser.error(f"{_flag(field.name)} must be 1 or more")
     if flags.group_size < 2:
-        parser.error("--group_size must be 2 or more, or no episode has an advantage")
+        parser.error("--group-size must be 2 or more, or no episode has an advantage")
     return Workload(**{field.name: getattr(flags, field.name) for field in fields}), flags
 
 

@@ -92,7 +92,7 @@ def test_a_study_goes_seed_by_seed(tmp_path, trained):
         ({"method": "grpo", "steps": 9, "optimizer__learning_rate": 0.5}, True),
         ({"method": "opd", "teacher__model": "big"}, True),
         ({"method": "sft"}, True),
-        ({"teacher__acts": True}, False),
+        ({"teacher__acts": True}, True),
         ({"seed": 1}, False),
         ({"skills__per": "task"}, False),
         ({"optimizer__b1": 0.5}, False),
