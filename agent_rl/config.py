@@ -103,7 +103,7 @@ class RolloutConfig:
 class OptimizerConfig:
     """AdamW, its schedule, and how a step's episodes become updates."""
 
-    learning_rate: float = key(1e-6, "The peak rate.", above=0)
+    learning_rate: float = key(1e-6, "The method's peak rate. The warm start has its own.", above=0)
     warmup_steps: int = key(0, "Steps over which the rate rises, in each stage.", least=0)
     schedule: Literal["constant", "linear", "cosine"] = key(
         "constant", "How the rate falls toward 0 over a stage's steps."

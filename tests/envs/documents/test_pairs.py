@@ -4,6 +4,7 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 
 from agent_rl.envs import tasks
 from agent_rl.envs.documents import Documents, articles, pdf
+from agent_rl.envs.splits import check_disjoint
 from agent_rl.errors import UsageError
 
 
@@ -79,10 +80,10 @@ def test_an_article_copied_into_the_test_folder_is_refused(tmp_path, write_pair)
 
     write_pair(tmp_path / "train/a", 0)
     write_pair(tmp_path / "test/b", 1)
-    splits.check_disjoint(splits())
+    check_disjoint(splits())
     write_pair(tmp_path / "test/renamed", 0)
     with pytest.raises(UsageError, match="test task 'renamed' is train task 'a'"):
-        splits.check_disjoint(splits())
+        check_disjoint(splits())
 
 
 def test_a_folder_with_no_usable_pair_says_why(tmp_path, draw):
@@ -98,7 +99,7 @@ def test_one_folder_is_split_by_title(tmp_path, write_pair):
     for number in range(40):
         write_pair(tmp_path / str(number), number)
     before = splits()
-    splits.check_disjoint(before)
+    check_disjoint(before)
     assert sum(map(len, before.values())) == 40
     write_pair(tmp_path / "copy", int(before["test"][0].id))
     after = splits()
