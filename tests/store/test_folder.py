@@ -31,6 +31,12 @@ def log(folder, steps):
         folder.log_evals([{"stage": "grpo", "step": step, "split": "validation"}])
 
 
+def test_a_clone_that_is_not_installed_can_begin_a_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("agent_rl.store.folder._PACKAGES", ("no_such_package",))
+    with begun(tmp_path):
+        assert '"no_such_package": "not installed"' in (tmp_path / "config.json").read_text()
+
+
 def test_a_second_run_in_the_folder_is_refused_until_the_first_ends(tmp_path):
     early = RunFolder(tmp_path, small.config())  # It passed its checks while the folder was empty.
     with begun(tmp_path) as folder:
