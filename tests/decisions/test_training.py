@@ -11,7 +11,7 @@ import pytest
 from scipy import special
 
 import agent_rl
-from agent_rl import Decision, UsageError, commands
+from agent_rl import Decision, UsageError, commands, presets, studies
 from agent_rl.chat import Chat
 from agent_rl.decisions import records
 from agent_rl.decisions.prompts import LETTERS, Prompts, prompt_text
@@ -272,17 +272,39 @@ def test_two_hosts_agree_with_one_process(run, tmp_path):
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-2)
 
 
+def test_the_studys_arms_differ_only_in_what_they_test():
+    configs = studies.resolve("visited_states", "out", seeds=[1]).runs[1]
+    arms = {name: presets.flatten(dataclasses.asdict(config)) for name, config in configs.items()}
+    assert arms.pop("start")["decision.collect"] == "demonstrations"
+    visited = arms.pop("visited")
+    assert visited["model.name"] == "out/start/seed_1" and visited["decision.replay_rate"] > 0
+    assert {name: {key for key in own if own[key] != visited[key]} for name, own in arms.items()} == {
+        "demonstrations": {"decision.collect"},
+        "demonstrations_rl": {"decision.collect", "steps"},
+        "visited_mixed": {"decision.teacher"},
+        "visited_rl": {"steps"},
+    }
+
+
 @pytest.mark.slow
-def test_the_study_tabulates_costs_and_its_rl_arm_equals_a_run_on_its_own(run, tmp_path, capsys):
-    study = tmp_path / "study.py"
-    study.write_text(
-        "from agent_rl import presets, studies\n"
-        "get_config = lambda: presets.read(str(studies.study_files()['visited_states'])) | "
-        f"{{'seeds': [0], 'base': {str(small.config_file(tmp_path, **SETTINGS))!r}}}"
-    )
-    teacher = f"--config.decision.teacher={tmp_path}/all/visited/seed_0"
-    table = command(capsys, "compare", f"--config={study}", f"--workdir={tmp_path}/all", teacher)
+def test_the_study_tabulates_costs_and_its_rl_arm_equals_a_run_on_its_own(tmp_path, capsys):
+    config = small.config(**SETTINGS)
+    shipped = presets.read(str(studies.study_files()["visited_states"]))
+    sizes = {
+        "steps": config.steps,
+        "warm_start.steps": SETTINGS["warm_start__steps"],
+        "decision.states": SETTINGS["decision__states"],
+    }
+    shrunk = {
+        name: {key: sizes.get(key, value) for key, value in presets.flatten(own).items()}
+        for name, own in shipped["arms"].items()
+    }
+    values = shipped | {"base": str(small.config_file(tmp_path, **SETTINGS)), "arms": shrunk, "seeds": [0]}
+    (study := tmp_path / "study.py").write_text(f"get_config = lambda: {values!r}")
+    table = command(capsys, "compare", f"--config={study}", f"--workdir={tmp_path}/all", "--config.steps=0")
     assert "Executor calls" in table and "Irreversible errors" in table
+    run = tmp_path / "alone"
+    agent_rl.train(small.config(**SETTINGS, model__name=f"{tmp_path}/all/start/seed_0"), run)
     assert np.array_equal(weights(tmp_path / "all/visited_rl/seed_0"), weights(run))
     arms = ("demonstrations", "visited", "visited_mixed")
     clean, visited, mixed = (small.rows(tmp_path / f"all/{arm}/seed_0")[-1] for arm in arms)
