@@ -205,6 +205,7 @@ class SkillsConfig:
     file: str | None = key(None, "Skills to start with, such as a run's `skills.json`. They never expire.")
     per: Literal["task", "family"] = key("task", "What a skill is kept for.")
     per_group: int = key(1, "Episodes of each group to summarise: the best, the worst, and so on.", least=1)
+    solved_only: bool = key(False, "Summarise only episodes that succeeded.")
     delay: int = key(1, "Steps after which a skill joins the bank.", least=1)
     deadline: float = key(120.0, "Seconds that this step then waits for late skills.", least=0)
     capacity: int = key(8, "Skills kept for a task or family; the oldest go first.", least=1)

@@ -45,7 +45,8 @@ class Library:
 
     def summarise(self, group: Sequence[Episode], step: int) -> None:
         """Asks for skills from a group's best episode, then its worst, and so on."""
-        ranked = sorted((e for e in group if not e.failed), key=lambda e: (-e.reward, len(e.turns)))
+        wanted = (e for e in group if not e.failed and (e.success or not self._config.solved_only))
+        ranked = sorted(wanted, key=lambda e: (-e.reward, len(e.turns)))
         for index in range(min(self._config.per_group, len(ranked))):
             self._submit(step, for_writer(ranked.pop(-(index % 2))))
 

@@ -121,6 +121,16 @@ def test_a_writer_gets_the_best_then_the_worst_episode_and_no_answer_key():
     assert "SECRET" not in repr(seen)
 
 
+def test_with_solved_only_a_lost_group_leaves_the_earlier_skill_in_use():
+    library = Library(SkillsConfig(solved_only=True, per_group=2), FunctionWriter(builtin.write), [])
+    lost = dataclasses.replace(episode(("find", "7"), completion=0.5), reward=0.5)
+    for step, group in enumerate([[lost, LOCKED], [lost, lost]], 1):
+        library.summarise(group, step)
+        row = library.collect(step + 1)
+        assert (row["skills"], row["skills_dropped"]) == (1, 0)
+        assert library.pick([LOCKED.task])[0].success_analysis == "Solved."
+
+
 @pytest.mark.parametrize(
     ("write", "fault"),
     [
