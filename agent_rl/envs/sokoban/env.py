@@ -138,5 +138,6 @@ def _task(origin: str, board: Board, solution: Sequence[str] | None) -> Task:
         id=f"{origin}-{hashlib.sha256(text.encode()).hexdigest()[:12]}",
         data={"board": text},
         family=family,
-        privileged=f"A shortest solution: {', '.join(solution)}." if solution else None,
+        # Worded as a skill, which is the only hint that a model from scratch has learned to read.
+        privileged=f"Worked: Solved.\nWorkflow: {', '.join(solution)}" if solution else None,
     )

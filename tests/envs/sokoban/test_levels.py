@@ -2,6 +2,7 @@ import pytest
 
 from agent_rl.envs.sokoban import Sokoban
 from agent_rl.errors import UsageError
+from agent_rl.skills.skill import Skill
 
 CLEAN = "  ####\n###  #\n#@$ .#\n# *  #\n######\n"
 BOARD = "######\n###__#\n#@$_.#\n#_*__#\n######"
@@ -43,7 +44,7 @@ def test_levels_keep_their_order_and_small_ones_carry_a_solution(tmp_path):
     assert boards(tmp_path, f"{CLEAN}Title: one\n{TINY}\n\n{CLEAN}") == [BOARD, TINY, BOARD]
     tasks = Sokoban().read_tasks(tmp_path)
     assert len({task.id for task in tasks}) == 3
-    assert tasks[0].privileged == "A shortest solution: right, right."
+    assert tasks[0].privileged == Skill("", "Solved.", "", "right, right").text
 
 
 def test_run_length_levels_on_consecutive_lines_are_separate(tmp_path):
