@@ -8,10 +8,15 @@ import agent_rl
 def get_config() -> ConfigDict:
     config = agent_rl.load_config("tiny")
     config.env.name = "sokoban"
-    config.env.kwargs = {"size": 5, "boxes": 1, "rules": False, "max_moves": 4, "train_levels": 256}
-    config.rollout.update(tasks=16, max_turns=6, max_tokens=320, max_reply_tokens=3)
-    config.warm_start.update(steps=200, learning_rate=2e-3)
-    config.steps = 40
+    # Rooms this small hold little more than 112 test levels.
+    levels = {"train_levels": 128, "validation_levels": 128, "test_levels": 112}
+    config.env.kwargs = {"size": 5, "boxes": 1, "rules": False, "max_moves": 5, **levels}
+    config.rollout.update(tasks=16, group_size=4, max_turns=6, max_tokens=320, max_reply_tokens=3)
+    config.warm_start.update(steps=150, learning_rate=2e-3)
+    # Like an instruction-tuned model, it then follows a skill well and plays badly without one.
+    config.sft.skill_share = 0.8
+    config.steps = 32
+    config.optimizer.update(learning_rate=4e-4, warmup_steps=6)
     config.skills.per = "task"
-    config.eval.every = 10
+    config.eval.update(every=8, max_validation_tasks=128)
     return config

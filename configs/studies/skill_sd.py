@@ -1,0 +1,47 @@
+"""Does Skill-SD beat GRPO? Their variants and neighbours, on Sokoban with a model from scratch."""
+
+import agent_rl
+
+EVERY_EPISODE = {"skills.solved_only": False, "teacher.weight": 0.3}
+"""As in the paper, lost episodes are summarised too."""
+SOLVED = {"skills.solved_only": True, "teacher.weight": 0.3}
+"""The best variant on validation levels."""
+
+
+def get_config() -> dict:
+    base = agent_rl.load_config("sokoban_tiny")
+    base.method = "skill_sd"
+    base.eval.every = base.steps  # The last weights are tested, so that a collapse shows.
+    base.records.update(checkpoint_every=1000, keep_checkpoints=1)
+    episodes = base.steps * base.rollout.tasks * base.rollout.group_size
+    arms = {
+        "grpo": {"method": "grpo"},
+        "warm_start": {"steps": 0},
+        "sft": {
+            "method": "sft",
+            "model.name": "@warm_start",
+            "warm_start.steps": 0,
+            "steps": episodes // base.sft.batch_size,
+            "sft.skill_share": 0,
+            "optimizer.learning_rate": base.warm_start.learning_rate,
+            "eval.every": episodes // base.sft.batch_size,
+        },
+        "opd": {"method": "opd", "teacher.model": "@sft", "teacher.weight": 1},
+        "opsd": {"method": "opsd", "teacher.sync_every": 0, "teacher.weight": 1},
+        "no_skills": SOLVED | {"skills.writer": "none"},
+        "skill_sd_0.001": EVERY_EPISODE | {"teacher.weight": 0.001},
+        "skill_sd_0.03": EVERY_EPISODE | {"teacher.weight": 0.03},
+        "skill_sd_0.3": EVERY_EPISODE,
+        "lift_bandit": EVERY_EPISODE | {"skills.bandit": "lift"},
+        "lift_gate": EVERY_EPISODE | {"skills.lift_gate": True},
+        "solved_0.03": SOLVED | {"teacher.weight": 0.03},
+        "solved_0.3": SOLVED,
+        "solved_1": SOLVED | {"teacher.weight": 1},
+        "gated": SOLVED | {"teacher.term": "gated", "teacher.weight": 1},
+        "fixed_skills": SOLVED | {"skills.file": "@solved_0.3/skills.json", "skills.writer": "none"},
+        "student_prompt": SOLVED | {"skills.in_student_prompt": True},
+        "teacher_frozen": SOLVED | {"teacher.sync_every": 0},
+        "teacher_acts_frozen": SOLVED | {"teacher.acts": True, "teacher.sync_every": 0},
+        "teacher_acts": SOLVED | {"teacher.acts": True},
+    }
+    return {"base": base, "arms": arms, "seeds": [0, 1, 2, 3, 4], "baseline": "grpo"}
