@@ -35,6 +35,6 @@ def get_config() -> dict:
             "visited_mixed": visited | {"decision.teacher": "@visited"},
             "visited_rl": visited | rl,
         },
-        "seeds": [0, 1, 2, 3, 4],
+        "seeds": [0, 1, 2, 3],
         "baseline": "visited",
     }
