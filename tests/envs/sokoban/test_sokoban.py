@@ -47,7 +47,7 @@ def reference_distance(board):
 
 
 def solution(task):
-    return task.privileged.partition(": ")[2].rstrip(".").split(", ")
+    return task.privileged.rpartition(": ")[2].rstrip(".").split(", ")
 
 
 def follow_expert(env):
