@@ -209,8 +209,6 @@ class SkillsConfig:
     delay: int = key(1, "Steps after which a skill joins the bank.", least=1)
     deadline: float = key(120.0, "Seconds that this step then waits for late skills.", least=0)
     capacity: int = key(8, "Skills kept for a task or family; the oldest go first.", least=1)
-    bandit: Literal["reward", "lift"] = key("reward", "What UCB counts as a skill's payoff.")
-    lift_gate: bool = key(False, "Switch the teacher's term off while the lift's interval is below 0.")
     lift_window: int = key(64, "Latest groups that the lift is pooled over.", least=2)
     in_student_prompt: bool = key(False, "Show the skill to the student in training, with no teacher.")
 

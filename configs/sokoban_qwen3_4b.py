@@ -32,7 +32,7 @@ def get_config() -> ConfigDict:
     config.teacher.update(weight=0.001, term="reverse_kl", sync_every=1)  # Published.
     config.teacher.max_hint_tokens = 512  # Ours.
 
-    config.skills.update(per="task", bandit="reward")  # Published.
+    config.skills.per = "task"  # Published.
     config.skills.writer = "local"  # A frozen language model is published. That it is the base model is ours.
     config.eval.update(every=10, max_validation_tasks=32)  # Ours.
     config.eval.max_test_tasks = 64  # Published.

@@ -64,7 +64,7 @@ def _in_step(last: dict[str, Any]) -> Iterator[tuple[str, str]]:
         gap = f"{last['sampler_gap']:.2f} nats a token"
         yield "gap", f"Sampler and trainer differ by {gap}. Set grpo.importance_cap=2, or use float32."
     if (last.get("teacher_lift_interval") or (0, 0))[1] < 0 and last["teacher_weight"]:
-        yield "lift", "The teacher favours the worse episodes. Lower teacher.weight or set skills.lift_gate."
+        yield "lift", "The teacher favours the worse episodes. Lower teacher.weight, or improve its hints."
 
 
 def _in_trends(trends: dict[str, _Trend], taught: bool) -> Iterator[tuple[str, str]]:

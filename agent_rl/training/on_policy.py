@@ -85,11 +85,7 @@ class OnPolicy:
         ]
         if config.policy_weight:
             credit.assign(batch, counted, self._advantage, config)
-        interval = self._pooled_lift()[1]
-        gated = config.skills.lift_gate and interval is not None and interval[1] < 0
-        weights = Weights(
-            0.0, config.policy_weight, 0.0 if gated else config.teacher_weight, config.kl_weight, 1.0
-        )
+        weights = Weights(0.0, config.policy_weight, config.teacher_weight, config.kl_weight, 1.0)
         # Without weight the teacher only measures its lift, which is 0 in a flat group.
         graded = [i for i in counted if self._teaches(groups[i]) and (weights.teacher or not groups[i].flat)]
         everywhere = config.kl_weight or config.losses
@@ -112,15 +108,11 @@ class OnPolicy:
         for number, group in enumerate(self._groups):
             members = [index for index in lesson.counted if index // config.rollout.group_size == number]
             rewards = [episode.reward for episode in group.episodes if credit.has_outcome(episode, config)]
-            lift = 0.0
             if self._teaches(group) and not config.teacher.acts:
-                if not group.flat:
-                    lift = float(
-                        np.nan_to_num(measures.lift(rewards, [gaps[batch.spans[i]] for i in members]))
-                    )
-                self._lifts = [*self._lifts, lift][-config.skills.lift_window :]
+                lift = 0.0 if group.flat else measures.lift(rewards, [gaps[batch.spans[i]] for i in members])
+                self._lifts = [*self._lifts, float(np.nan_to_num(lift))][-config.skills.lift_window :]
             if group.skill and rewards:
-                bank.credit(group.skill, lift if config.skills.bandit == "lift" else float(np.mean(rewards)))
+                bank.credit(group.skill, float(np.mean(rewards)))
             if self._library:
                 self._library.summarise(group.episodes, step)
 

@@ -32,8 +32,6 @@ def get_config() -> dict:
         "skill_sd_0.001": EVERY_EPISODE | {"teacher.weight": 0.001},
         "skill_sd_0.03": EVERY_EPISODE | {"teacher.weight": 0.03},
         "skill_sd_0.3": EVERY_EPISODE,
-        "lift_bandit": EVERY_EPISODE | {"skills.bandit": "lift"},
-        "lift_gate": EVERY_EPISODE | {"skills.lift_gate": True},
         "solved_0.03": SOLVED | {"teacher.weight": 0.03},
         "solved_0.3": SOLVED,
         "solved_1": SOLVED | {"teacher.weight": 1},

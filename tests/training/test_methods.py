@@ -335,13 +335,8 @@ def test_a_stop_string_ends_the_reply(base, tmp_path):
     assert not any("e" in chat.decode(turn.tokens[:-1]) for turn in stopped) and row["sampler_gap"] < 1e-4
 
 
-def test_the_lift_can_pay_the_bandit_and_switch_the_teacher_off(base, tmp_path, monkeypatch, capsys):
+def test_a_negative_lift_is_warned_of(base, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("agent_rl.skills.measures.lift", lambda rewards, gaps: -0.5)
-    rows = train(tmp_path, model__name=base, steps=3, skills__lift_gate=True, skills__bandit="lift")
-    assert [row["teacher_weight"] for row in rows] == [0.1, 0.1, 0.0]
-    assert rows[2]["loss"] == pytest.approx(
-        -per_token(episodes(tmp_path, 3), lambda e: e.advantage).mean(), abs=1e-6
-    )
-    skills = json.loads((tmp_path / "skills.json").read_text())["skills"]
-    assert {skill["mean_reward"] for skill in skills if skill["uses"]} == {-0.5}
+    rows = train(tmp_path, model__name=base)
+    assert [row["teacher_lift"] for row in rows] == [None, -0.5]
     assert "The teacher favours the worse episodes" in capsys.readouterr().out
