@@ -74,6 +74,8 @@ def run_folder(arm: str, seed: int) -> str:
 def _own(name: str, arms: dict[str, dict[str, Any]], workdir: str, seed: int) -> list[str]:
     """An arm's changes, spelled as flags are, with a path in place of each `@ARM`."""
     earlier = list(arms)[: list(arms).index(name)]
+    # The path is stored in the run's config, which must be the same however the workdir is spelled.
+    folder = workdir.rstrip("/") if "://" in workdir else os.path.abspath(os.path.expanduser(workdir))
 
     def placed(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -83,7 +85,7 @@ def _own(name: str, arms: dict[str, dict[str, Any]], workdir: str, seed: int) ->
         arm, slash, inside = value[1:].partition("/")
         if arm not in earlier:
             raise UsageError(f"In the arm {name}: {value} must name an arm that comes before it.")
-        return f"{workdir.rstrip('/')}/{run_folder(arm, seed)}{slash}{inside}"
+        return f"{folder}/{run_folder(arm, seed)}{slash}{inside}"
 
     return [f"{key}={_spelled(placed(v) if key in _PATH_KEYS else v)}" for key, v in arms[name].items()]
 

@@ -43,7 +43,7 @@ def description(name: epath.PathLike) -> epath.Path:
 
 
 def check_fit(name: str, described: epath.Path, config: Config, mesh: Mesh) -> None:
-    """Refuses a model that the mesh cannot split, or whose context is below the token cap."""
+    """Refuses a model that the mesh cannot split, or whose context or cache is below the token cap."""
     arch = read_architecture(described)
     check_mesh(arch, mesh)
     keys, needed = "rollout.max_tokens", config.rollout.max_tokens
@@ -51,6 +51,8 @@ def check_fit(name: str, described: epath.Path, config: Config, mesh: Mesh) -> N
         keys, needed = f"{keys} + teacher.max_hint_tokens", needed + config.teacher.max_hint_tokens
     if needed > arch.context:
         raise UsageError(f"{keys} is {needed}, but the context of {name} is {arch.context} tokens. Lower it.")
+    if hints.shown_to_actor(config) and (config.rollout.cache_tokens or needed) < needed:
+        raise UsageError(f"rollout.cache_tokens must hold {keys}, which is {needed}. Raise it.")
 
 
 def load_model(

@@ -193,7 +193,7 @@ def _one_writer(workdir: epath.Path) -> contextlib.AbstractContextManager:
 
 def _tabulate(arms: dict[str, list[epath.Path]], baseline: str, workdir: epath.Path) -> str:
     comparison = compare({name: [Run(path) for path in paths] for name, paths in arms.items()}, baseline)
-    with _one_writer(workdir):
+    with storage.writing(workdir), _one_writer(workdir):
         storage.write_document(workdir / "comparison.json", dataclasses.asdict(comparison))
         write_report([path for paths in arms.values() for path in paths], workdir / "report.html", baseline)
     return format_table(comparison)

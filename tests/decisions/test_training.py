@@ -273,11 +273,11 @@ def test_two_hosts_agree_with_one_process(run, tmp_path):
 
 
 def test_the_studys_arms_differ_only_in_what_they_test():
-    configs = studies.resolve("visited_states", "out", seeds=[1]).runs[1]
+    configs = studies.resolve("visited_states", "/x/../out/", seeds=[1]).runs[1]
     arms = {name: presets.flatten(dataclasses.asdict(config)) for name, config in configs.items()}
     assert arms.pop("start")["decision.collect"] == "demonstrations"
     visited = arms.pop("visited")
-    assert visited["model.name"] == "out/start/seed_1" and visited["decision.replay_rate"] > 0
+    assert visited["model.name"] == "/out/start/seed_1" and visited["decision.replay_rate"] > 0
     assert {name: {key for key in own if own[key] != visited[key]} for name, own in arms.items()} == {
         "demonstrations": {"decision.collect"},
         "demonstrations_rl": {"decision.collect", "steps"},

@@ -118,6 +118,10 @@ class Wordy(small.Letters):
         ({"grpo__advantage": "centred"}, "Did you mean 'centered'"),
         ({"skills__writer": "bultin"}, "Did you mean 'builtin'"),
         ({"losses": ["no_such_module:loss"]}, "Cannot import 'no_such_module'"),
+        (
+            {"teacher__acts": True, "rollout__cache_tokens": small.config().rollout.max_tokens},
+            "cache_tokens must hold",
+        ),
         ({"env__test_tasks": "split:train", "eval__max_test_tasks": 1}, "overlap"),
     ],
 )
