@@ -1,0 +1,77 @@
+"""Does a model play better when it is shown a skill? python -m benchmarks.hints RUN [RUN ...]
+
+Each run's model plays its validation tasks a few times, and the built-in writer summarises a solved and a
+lost episode of each, where there is one. The tasks are then played afresh, with and without each kind of
+hint, at the training temperature. A hint is compared with none on the tasks that have it, over all runs.
+"""
+
+import collections
+import dataclasses
+import statistics
+import sys
+from collections.abc import Iterator
+
+from etils import epath
+
+from agent_rl import seeds
+from agent_rl.analysis.intervals import clustered_mean
+from agent_rl.rollout.policies import Job
+from agent_rl.skills import builtin
+from agent_rl.skills.skill import Skill
+from agent_rl.store import folder
+from agent_rl.training import hints
+from agent_rl.training.players import Player
+
+
+def outcomes(run: str) -> Iterator[tuple[str, str, bool, bool]]:
+    """The kind of hint, the task, and its success without and with the hint."""
+    config = folder.read_config(epath.Path(run))
+    player = Player("model", dataclasses.replace(config, model=dataclasses.replace(config.model, name=run)))
+    with player.world("validation") as world, player.playing(world) as play:
+        tasks, chat = world.tasks["validation"], player.chat(config.model.thinking)
+
+        def attempt(number: int, texts: dict[str, str]) -> list:
+            jobs = [
+                Job(
+                    task,
+                    number,
+                    seeds.derive(config.seed, task.id, number),
+                    config.rollout.temperature,
+                    group,
+                    hints.fitted(texts[task.id], chat, config),
+                )
+                for group, task in enumerate(tasks)
+                if task.id in texts
+            ]
+            return play(jobs)
+
+        plain = {task.id: "" for task in tasks}
+        kinds = {"The privileged text": {task.id: task.privileged for task in tasks if task.privileged}}
+        for number in range(1, 1 + config.rollout.group_size):
+            for episode in attempt(number, plain):
+                kind = f"The skill of a {'solved' if episode.success else 'lost'} episode"
+                fields = builtin.write(episode, arguments=config.skills.per == "task")
+                kinds.setdefault(kind, {})[episode.task.id] = Skill.from_fields("", fields).text
+        without = {episode.task.id: episode.success for episode in attempt(0, plain)}
+        for kind, texts in kinds.items():
+            for episode in attempt(0, texts):
+                yield kind, episode.task.id, without[episode.task.id], episode.success
+
+
+def main(*runs: str) -> None:
+    pairs = collections.defaultdict(lambda: collections.defaultdict(list))
+    for run in runs:
+        for kind, task, *pair in outcomes(run):
+            pairs[kind][task].append(pair)
+    print("| Shown | Episodes | Success without | With | Difference |\n|---|---|---|---|---|")
+    for kind, by_task in sorted(pairs.items()):
+        without, hinted = zip(*(pair for task in by_task.values() for pair in task), strict=True)
+        gap, (low, high) = clustered_mean([[b - a for a, b in task] for task in by_task.values()], (-1, 1))
+        means = " | ".join(f"{100 * statistics.mean(values):.1f}" for values in (without, hinted))
+        print(
+            f"| {kind} | {len(hinted)} | {means} | {100 * gap:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}] |"
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
