@@ -2,15 +2,13 @@
 
 import agent_rl
 
-EVERY_EPISODE = {"skills.solved_only": False, "teacher.weight": 0.3}
-"""As in the paper, lost episodes are summarised too."""
 SOLVED = {"skills.solved_only": True, "teacher.weight": 0.3}
-"""The best variant on validation levels."""
+"""A lost episode's skill makes a worse teacher than none."""
 
 
 def get_config() -> dict:
     base = agent_rl.load_config("sokoban_tiny")
-    base.method = "skill_sd"
+    base.method, base.skills.solved_only = "skill_sd", False  # As in the paper.
     base.eval.every = base.steps  # The last weights are tested, so that a collapse shows.
     base.records.update(checkpoint_every=1000, keep_checkpoints=1)
     episodes = base.steps * base.rollout.tasks * base.rollout.group_size
@@ -29,9 +27,9 @@ def get_config() -> dict:
         "opd": {"method": "opd", "teacher.model": "@sft", "teacher.weight": 1},
         "opsd": {"method": "opsd", "teacher.sync_every": 0, "teacher.weight": 1},
         "no_skills": SOLVED | {"skills.writer": "none"},
-        "skill_sd_0.001": EVERY_EPISODE | {"teacher.weight": 0.001},
-        "skill_sd_0.03": EVERY_EPISODE | {"teacher.weight": 0.03},
-        "skill_sd_0.3": EVERY_EPISODE,
+        "skill_sd_0.001": {"teacher.weight": 0.001},
+        "skill_sd_0.03": {"teacher.weight": 0.03},
+        "skill_sd_0.3": {"teacher.weight": 0.3},
         "solved_0.03": SOLVED | {"teacher.weight": 0.03},
         "solved_0.3": SOLVED,
         "solved_1": SOLVED | {"teacher.weight": 1},
@@ -42,4 +40,4 @@ def get_config() -> dict:
         "teacher_acts_frozen": SOLVED | {"teacher.acts": True, "teacher.sync_every": 0},
         "teacher_acts": SOLVED | {"teacher.acts": True},
     }
-    return {"base": base, "arms": arms, "seeds": [0, 1, 2, 3, 4], "baseline": "grpo"}
+    return {"base": base, "arms": arms, "seeds": [0, 1, 2], "baseline": "grpo"}
