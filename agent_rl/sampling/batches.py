@@ -91,7 +91,7 @@ def next_chunk(queues: Sequence[collections.deque[Span]], sizes: Sequence[int], 
     return chunk
 
 
-def next_rows(replicas: Sequence[Sequence[Row]], count: int, steps: int, entries: int, share: bool) -> Rows:
+def next_rows(replicas: Sequence[Sequence[Row]], count: int, steps: int, entries: int) -> Rows:
     """The arrays for up to `steps` more tokens of each row, padded to `count` rows a replica."""
     rows = empty_rows(len(replicas), count, steps, entries)
     for replica, members in enumerate(replicas):
@@ -102,17 +102,14 @@ def next_rows(replicas: Sequence[Sequence[Row]], count: int, steps: int, entries
             rows.budget[at], rows.temperature[at] = len(uniforms), row.temperature
             rows.slots[at][: len(uniforms)] = row.slots[position : position + steps]
             rows.uniforms[at][: len(uniforms)] = uniforms
-            if not share:
-                _enter(rows.own.table, at, row.context, slice(None))
-        if share:
-            _share(rows, replica, members)
-    return rows if share else rows._replace(shared=None)
+        _share(rows, replica, members)
+    return rows
 
 
 def _share(rows: Rows, replica: int, members: Sequence[Row]) -> None:
     """Splits each row's pages into those that its block reads together, and the rest."""
-    assert rows.shared and rows.shared.blocks
-    table, blocks = rows.shared.table, rows.shared.blocks
+    table, blocks = rows.shared
+    assert blocks
     order = sorted(range(len(members)), key=lambda index: members[index].group)
     groups = [list(group) for _, group in itertools.groupby(order, lambda index: members[index].group)]
     for runs in (groups, [order]):  # Too many groups may still have a tool listing in common.

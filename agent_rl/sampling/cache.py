@@ -5,15 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from agent_rl.model import BATCH, Architecture, RunningSoftmax, device_kind, product, storage_dtype
 
 PAGES_PER_READ = 4
-"""Attention reads at least this many pages at a time, and stops after the last that is filled."""
-_GPU_READ_BYTES = 2**25
+"""Attention reads this many pages at a time, and stops after the last that is filled."""
 
 Cache = tuple[Array, Array]
 """Keys and values, each [devices × layers × pages × a device's kv_heads, page size, head_dim].
@@ -45,11 +44,11 @@ class Blocks(NamedTuple):
 
 
 class _Places(NamedTuple):
-    """The positions of each block's queries and keys, and how many pages hold all that it can see."""
+    """The positions of each block's queries and keys, and how many reads reach all that it can see."""
 
     queries: Int[Array, "*replicas blocks queries"]
     keys: Int[Array, "*replicas blocks keys"]
-    filled: Int[Array, "*replicas blocks"]
+    reads: Int[Array, "*replicas blocks"]
 
 
 class Reader(NamedTuple):
@@ -70,24 +69,13 @@ class Reader(NamedTuple):
         starts, offsets = self.table.first[..., None] + jnp.cumsum(counts, axis=-1) - counts, jnp.arange(size)
         keys = jnp.where(offsets < counts[..., None], starts[..., None] + offsets, _FAR)
         filled = jnp.sum((counts > 0) & (starts <= queries.max(axis=-1, keepdims=True)), axis=-1)
-        return _Places(queries, keys.reshape(*counts.shape[:-1], -1), filled)
+        return _Places(queries, keys.reshape(*counts.shape[:-1], -1), -(-filled // PAGES_PER_READ))
 
 
 def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, dtype: str) -> jax.ShapeDtypeStruct:
     """The shape of the keys, and of the values."""
     shape = (mesh.size // mesh.shape["tensor"] * arch.layers * pages * arch.kv_heads, size, arch.head_dim)
     return jax.ShapeDtypeStruct(shape, storage_dtype(dtype, mesh), sharding=NamedSharding(mesh, _CACHE))
-
-
-def pages_per_read(mesh: AbstractMesh, entries: int, entry_bytes: int) -> int:
-    """How many of a table's `entries` to read at once, if one of each block is `entry_bytes` in all.
-
-    A GPU stops for its host at every turn of a loop whose length is data. It is faster to read past the end.
-    """
-    most = 0 if device_kind(mesh).startswith(("cpu", "TPU")) else _GPU_READ_BYTES // entry_bytes
-    return max(
-        count for count in range(1, max(PAGES_PER_READ, min(most, entries)) + 1) if entries % count == 0
-    )
 
 
 def paged_attention(
@@ -142,10 +130,7 @@ def _read(
 ) -> RunningSoftmax:
     """`softmax` with the keys of each block's `pages` too."""
     blocks, queries, heads, dim = q.shape
-    (_, kv_heads, entries), size = pages.shape, cache[0].shape[1]
-    per_read = pages_per_read(
-        jax.sharding.get_abstract_mesh(), entries, 2 * blocks * kv_heads * size * dim * q.itemsize
-    )
+    kv_heads, size = pages.shape[1], cache[0].shape[1]
     group, together = heads // kv_heads, _blocks_together(blocks, queries)
 
     def by_key_head(x: Array) -> Array:
@@ -163,7 +148,7 @@ def _read(
         def step(index: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             page, key_positions = (
                 jax.lax.dynamic_slice_in_dim(x, index * count, count, axis=-1)
-                for x, count in ((pages, per_read), (places.keys, per_read * size))
+                for x, count in ((pages, PAGES_PER_READ), (places.keys, PAGES_PER_READ * size))
             )
             k, v = (
                 stored.at[page].get(mode="promise_in_bounds").view(q.dtype).reshape(*page.shape[:2], -1, dim)
@@ -173,9 +158,7 @@ def _read(
             visible = (distance >= 0) & (distance < window)
             return softmax.add(jnp.where(visible, product("bhqd,bhkd->bhqk", q, k), -jnp.inf), v)
 
-        return jax.lax.fori_loop(
-            0, 1 if per_read == entries else -(-places.filled.max() // per_read), step, softmax
-        )
+        return jax.lax.fori_loop(0, places.reads.max(), step, softmax)
 
     inputs = (jax.tree.map(by_key_head, (q, softmax)), pages, places)
     batches = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), inputs)

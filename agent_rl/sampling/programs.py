@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     temperature: Float[Array, "replicas rows"]
     slots: Int[Array, "replicas rows steps"]
     uniforms: Float[Array, "replicas rows steps 2"]
-    shared: Reader | None
+    shared: Reader
     """The pages that several rows have in common, such as a group's prompt. They are read once for all."""
     own: Reader
 
@@ -59,7 +59,6 @@ def decode(
     """Samples until the slots run out or no replica has more than `enough` live rows. Unused ids are -1."""
     steps = rows.slots.shape[-1]
     embedding = output_embedding(variables, arch).astype(dtype)
-    readers = [reader for reader in (rows.shared, rows.own) if reader]
 
     def going(state: tuple) -> Array:
         step, live = state[:2]
@@ -69,7 +68,7 @@ def decode(
         step, live, token, cache, tokens, logprobs = state
         positions = jnp.where(live, rows.position + step, 0)
         slots = jnp.where(live, rows.slots[..., step], SCRATCH_PAGE)
-        attend = paged_attention(cache, arch.layers, positions, slots, readers)
+        attend = paged_attention(cache, arch.layers, positions, slots, [rows.shared, rows.own])
         hidden, cache = forward(variables, arch, token, positions, attend, cache, dtype=dtype)
         logits = vocabulary_product(hidden, embedding)
         token, logprob = choose(logits, rows.temperature, rows.uniforms[:, :, step])

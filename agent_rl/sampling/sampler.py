@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 from agent_rl.errors import UsageError
 from agent_rl.model import BATCH, Architecture
 from agent_rl.sampling import batches, memory, programs
-from agent_rl.sampling.cache import PAGES_PER_READ, abstract_cache, pages_per_read
+from agent_rl.sampling.cache import PAGES_PER_READ, abstract_cache
 from agent_rl.sampling.pages import Pages
 from agent_rl.sampling.weights import sampling_copy
 
@@ -185,7 +185,7 @@ class Sampler:
         watching = any(request.stopped for running in self._running for request, _, _ in running)
         members = [[row for _, _, row in running] for running in self._running]
         steps = _STEPS_WITH_STOP_STRINGS if watching else DECODE_STEPS
-        rows = self._put(batches.next_rows(members, count, steps, self.table_entries, self._shares(count)))
+        rows = self._put(batches.next_rows(members, count, steps, self.table_entries))
         enough = np.int32(count // 2 if count > _FEWEST_ROWS else 0)
         self._cache, *results = programs.decode(
             self._variables,
@@ -209,12 +209,6 @@ class Sampler:
                     self._pages[replica].finish(request.episode, np.asarray(row.fed[:-1], np.int32))
                     future.set_result(sample)
             running[:] = [item for item in running if not item[1].done()]
-
-    def _shares(self, rows: int) -> bool:
-        """Reading common pages together saves nothing if a row's whole table is one read anyway."""
-        heads = rows * self.arch.kv_heads // self.mesh.shape["tensor"]
-        entry_bytes = 2 * heads * self.page_size * self.arch.head_dim * jnp.dtype(self.dtype).itemsize
-        return pages_per_read(self.mesh.abstract_mesh, self.table_entries, entry_bytes) < self.table_entries
 
     def _complete(self, request: Request, row: batches.Row, new: int) -> Sample | None:
         """The finished sample, if one of the row's `new` latest tokens ends it."""

@@ -137,20 +137,16 @@ class Learner:
             self._config.optimizer.pack_tokens,
             batch.room,
         )
-        values: list[jax.Array] = []
-        results = []
+        values, results = [], []
         with jax.set_mesh(model.mesh):
             total = update.zeros_like(self.state["trainable"])
             for packed in packs:
                 arrays = (packed.pack, batch.signals(packed.origins), packed.origins >= 0)
-                inputs = scoring.split_rows(arrays, model.mesh)
-                # Waiting keeps one micro-batch's activations in memory, while the host lays out the next.
-                jax.block_until_ready(values[-1:])
                 total, value, logp = update.accumulate(
                     total,
                     self.state["trainable"],
                     self.frozen,
-                    *inputs,
+                    *scoring.split_rows(arrays, model.mesh),
                     update.Weights(*np.float32(lesson.weights)),  # type: ignore
                     np.float32(lesson.temperature),
                     scoring.split_rows(batch.option_signals(packed.origins), model.mesh),
@@ -159,11 +155,12 @@ class Learner:
                     remat=self._config.model.remat,
                     objective=self._objective,
                 )
-                values.append(value)
+                # Waiting keeps one micro-batch's activations in memory, however many are queued.
+                values.append(float(value))
                 results.append((packed.origins, logp))
                 passes, slots = 2 if self.frozen else 3, packed.pack.tokens.size
                 meter.count(model.architecture, packed.tokens, packed.targets, passes, slots)
-        return total, math.fsum(map(float, values)), scoring.unpack(results, batch.length)
+        return total, math.fsum(values), scoring.unpack(results, batch.length)
 
     def _minibatches(self, lesson: Lesson, step: int) -> list[Sequence[int]]:
         """Siblings stay together where they can, to share their prompt."""

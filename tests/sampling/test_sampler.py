@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
-from jax.sharding import AbstractDevice, AbstractMesh
 
-from agent_rl.sampling import Request, Sampler, batches, cache, programs
+from agent_rl.sampling import Request, Sampler, batches, programs
 from agent_rl.sampling.pages import Pages
 from agent_rl.sampling.sampler import decode_rows
 from agent_rl.sampling.weights import host_mesh
@@ -59,23 +58,6 @@ def largest_gap(variables, results):
         np.abs(row[np.array(places) - 1] - logprobs).max()
         for row, (_, places, logprobs) in zip(expected, results, strict=True)
     )
-
-
-@pytest.mark.parametrize(
-    ("entries", "entry_bytes", "expected"), [(40, 2**10, 40), (40, 2**20, 20), (264, 2**25, 4)]
-)
-def test_a_gpu_reads_as_many_pages_at_once_as_pay(entries, entry_bytes, expected):
-    for kind, count in (("Tesla T4", expected), ("TPU v6 lite", 4), ("cpu", 4)):
-        mesh = AbstractMesh((1,), ("tensor",), abstract_device=AbstractDevice(kind, None, ""))
-        assert cache.pages_per_read(mesh, entries, entry_bytes) == count
-
-
-def test_a_gpus_whole_table_reads_match_the_plain_model(monkeypatch):
-    monkeypatch.setattr(cache, "device_kind", lambda mesh: "NVIDIA H100")
-    model = random_model()
-    sampler = make_sampler(model, cache_tokens=9 * LENGTH)  # A size of its own, so that it is traced anew.
-    assert not sampler._shares(8)
-    assert largest_gap(model.variables, converse(sampler, model.variables)) < 1e-4
 
 
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (1, 2, 2)])
@@ -173,7 +155,7 @@ def test_a_rows_shared_and_own_pages_are_its_context_however_groups_thin_out(see
         ids = np.int32(prompts[group] + rng.integers(9, size=rng.integers(6)).tolist())
         context, _ = pages.admit(key, ids, 2, False)
         members.append(batches.Row(context, pages.slots(context), np.zeros((2, 2)), 1.0, group, [0]))
-    rows = batches.next_rows([members], decode_rows(int(count)), 2, 64, share=True)
+    rows = batches.next_rows([members], decode_rows(int(count)), 2, 64)
     (shared, blocks), (own, _) = jax.tree.map(lambda x: x[0], (rows.shared, rows.own))
     for index, row in enumerate(members):
         block, place = divmod(blocks.places[index], blocks.tokens.shape[1])
@@ -191,9 +173,9 @@ def test_decoding_never_copies_the_cache(kv_heads):
     arch = dataclasses.replace(ARCH, kv_heads=kv_heads)
     model = random_model(arch=arch)
     sampler = Sampler(arch, model.mesh, "float32", (1,), LENGTH, 8, cache_tokens=2**16)
-    rows, shapes = batches.empty_rows(1, 8, 4, sampler.table_entries), (sampler.cache_shape,) * 2
+    rows, cache = batches.empty_rows(1, 8, 4, sampler.table_entries), (sampler.cache_shape,) * 2
     with jax.set_mesh(model.mesh):
         lowered = programs.decode.lower(
-            model.variables, shapes, rows, 0, arch=arch, dtype="float32", stop_ids=(1,)
+            model.variables, cache, rows, 0, arch=arch, dtype="float32", stop_ids=(1,)
         )
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * sampler.cache_shape.size / 10
