@@ -49,14 +49,35 @@ def _run(study: Study, workdir: epath.Path, display: Display) -> None:
         for name, config in configs.items():
             path = workdir / run_folder(name, seed)
             arms.setdefault(name, []).append(path)
-            if any(hosts.gather(_is_new(path))):
-                common = shared_config(config)
-                source = workdir / SHARED / f"{seeds.derive(repr(common)):016x}"
-                _train(common, source, f"Seed {seed}, before the method", display)
-                hosts.on_first(functools.partial(_branch, source, path, config))
+            _begin(config, path, workdir, display)
             _train(config, path, f"Seed {seed}, arm {name}", display)
         hosts.on_first(lambda: display.say(f"\n{_tabulate(arms, study.baseline, workdir)}"))
     display.say(f"\nThe report is in {workdir / 'report.html'}, and its figures in comparison.json.")
+
+
+def _begin(config: Config, path: epath.Path, workdir: epath.Path, display: Display) -> None:
+    """Gives a new run the stages that it has in common with others, and runs those if none has yet."""
+    if not any(hosts.gather(_is_new(path))):
+        return
+    source = None
+    for title, common in _shared_stages(config).items():
+        stage = workdir / SHARED / f"{seeds.derive(repr(common)):016x}"
+        if source and any(hosts.gather(_is_new(stage))):
+            hosts.on_first(functools.partial(_branch, source, stage, common))
+        _train(common, stage, f"Seed {config.seed}, {title}", display)
+        source = stage
+    hosts.on_first(functools.partial(_branch, stage, path, config))
+
+
+def _shared_stages(config: Config) -> dict[str, Config]:
+    """A pretrained model's test is the same whatever follows it. A new model's vocabulary is not."""
+    common = shared_config(config)
+    if config.decides or config.model.name == SCRATCH or not config.warm_start.steps:
+        return {"before the method": common}
+    cold = dataclasses.replace(
+        config, method="grpo", warm_start=dataclasses.replace(config.warm_start, steps=0)
+    )
+    return {"the base model": shared_config(cold), "before the method": common}
 
 
 def _check_arms(study: Study, workdir: epath.Path) -> None:

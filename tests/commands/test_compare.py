@@ -167,3 +167,19 @@ def test_a_study_leaves_the_warm_start_out_if_there_is_no_expert(tmp_path, capsy
     assert "The warm start is left out" in capsys.readouterr().out
     evals = small.rows(tmp_path / "study/lambda_0/seed_0", "evals.jsonl")
     assert {row["stage"] for row in evals} == {"base", "skill_sd"}
+
+
+def test_a_pretrained_model_is_tested_once_for_cold_and_warm_arms(tmp_path, trained, capsys):
+    start = tmp_path / "start"
+    train(small.config(**BASE, steps=0), start)
+    path = study_file(tmp_path, arms={"warm": {}, "cold": {"warm_start.steps": 0}}, baseline="warm")
+    capsys.readouterr()
+    flags = [f"--config.model.name={start}", "--config.steps=1"]
+    assert main(["compare", f"--config={path}", f"--workdir={tmp_path / 'study'}", *flags]) == 0
+    assert capsys.readouterr().out.count("Testing the base model") == 1
+    assert [path.parent.name for path in trained] == [".shared", ".shared", "warm", "cold"]
+
+    alone, arm = tmp_path / "alone", tmp_path / "study" / "warm" / "seed_0"
+    train(small.config(**BASE, model__name=str(start), steps=1), alone)
+    for name in ("metrics.jsonl", "evals.jsonl"):
+        assert small.rows(arm, name) == small.rows(alone, name)
