@@ -197,7 +197,7 @@ class _Planner:
         )
 
     def scoring(self, model: Model, longest: int) -> None:
-        size = packing.buckets(self._config.optimizer.pack_tokens, longest)[-1]
+        size = packing.buckets(hints.pack_tokens(self._config), longest)[-1]
         pack = _placed(packing.empty_pack(scoring.batch_rows(model.mesh), size), model.mesh, P(BATCH))
         self._add(
             "teacher's scoring",

@@ -5,6 +5,8 @@ from agent_rl.config import Config
 
 _JOINING_TOKENS = 2
 """What the whitespace before a hint may add to it."""
+_ROW_MULTIPLE = 128
+"""A TPU's attention kernel takes no other rows."""
 
 
 def in_use(config: Config) -> bool:
@@ -13,6 +15,12 @@ def in_use(config: Config) -> bool:
 
 def shown_to_actor(config: Config) -> bool:
     return in_use(config) and (config.teacher.acts or config.skills.in_student_prompt)
+
+
+def pack_tokens(config: Config) -> int:
+    """The teacher's micro-batch has room for a hint, so that what fits one of the student's fits it too."""
+    room = -(-config.teacher.max_hint_tokens // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    return config.optimizer.pack_tokens + room * in_use(config)
 
 
 def fitted(text: str, chat: Chat, config: Config) -> str:

@@ -14,7 +14,7 @@ from agent_rl.config import Config, OptimizerConfig
 from agent_rl.envs.faults import describe
 from agent_rl.errors import UsageError
 from agent_rl.model import Model, Variables
-from agent_rl.training import packing, scoring, update
+from agent_rl.training import hints, packing, scoring, update
 from agent_rl.training.batch import Batch
 from agent_rl.training.speed import Meter
 
@@ -98,7 +98,8 @@ class Learner:
         meter: Meter,
         opening: Callable | None = None,
     ) -> np.ndarray:
-        batch, pack_tokens = lesson.batch, self._config.optimizer.pack_tokens
+        batch, config = lesson.batch, self._config
+        pack_tokens = hints.pack_tokens(config) if opening else config.optimizer.pack_tokens
         return batch.logprobs(model, batch.segments(indices, opening), lesson.temperature, pack_tokens, meter)
 
     def learn(

@@ -28,6 +28,8 @@ from benchmarks.speed import workload
 LARGEST_PACK, LARGEST_BATCH = 4096, 64
 SKILL_WORDS = 20
 """In each of a skill's three fields."""
+HINT_TOKENS = 128
+"""Holds such a skill whole."""
 
 
 class Words:
@@ -171,6 +173,7 @@ def run(
             },
             "optimizer": {"learning_rate": workload.LEARNING_RATE, "pack_tokens": pack},
             "skills": {"file": str(skills)},
+            "teacher": {"max_hint_tokens": HINT_TOKENS},
             "eval": {"max_validation_tasks": 0, "max_test_tasks": 0},
         }
         with (

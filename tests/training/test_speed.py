@@ -4,11 +4,12 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import agent_rl
 from agent_rl import Step
-from agent_rl.training import packing, speed, update
+from agent_rl.training import hints, packing, speed, update
 from agent_rl.training.learner import Learner
 from tests import small
 from tests.training.trees import ARCH
@@ -52,6 +53,19 @@ def test_the_teachers_pass_computes_its_hint_and_prompt_once_for_a_group(tmp_pat
     opening = hinted[0].actions[0]
     assert opening > plain[0].actions[0] and len(hinted) == 4
     assert computed <= opening + sum(len(segment.ids) - opening for segment in hinted)
+
+
+@pytest.mark.parametrize("hint", [1, 70, 150])
+def test_a_group_that_fills_a_pack_is_one_pack_for_its_teacher_too(hint):
+    config = small.config(optimizer__pack_tokens=256, teacher__max_hint_tokens=hint)
+
+    def packs(opening, pack_tokens):
+        siblings = [np.array([0] * opening + [sibling] * 57, np.int32) for sibling in range(1, 5)]
+        segments = [packing.Segment(ids, np.array([len(ids) - 1]), n) for n, ids in enumerate(siblings)]
+        return len(list(packing.pack(segments, 1, pack_tokens)))
+
+    assert packs(32, 256) == 1 and packs(32 + hint, 256) == 2
+    assert packs(32 + hint, hints.pack_tokens(config)) == 1
 
 
 def test_useful_tokens_and_arithmetic_by_hand():
