@@ -5,10 +5,10 @@ lost episode of each, where there is one. The tasks are then played afresh, with
 hint, at the training temperature. A hint is compared with none on the tasks that have it, over all runs.
 """
 
+import argparse
 import collections
 import dataclasses
 import statistics
-import sys
 from collections.abc import Iterator
 
 from etils import epath
@@ -23,12 +23,12 @@ from agent_rl.training import hints
 from agent_rl.training.players import Player
 
 
-def outcomes(run: str) -> Iterator[tuple[str, str, bool, bool]]:
+def outcomes(run: str, attempts: int | None, most_tasks: int | None) -> Iterator[tuple[str, str, bool, bool]]:
     """The kind of hint, the task, and its success without and with the hint."""
     config = folder.read_config(epath.Path(run))
     player = Player("model", dataclasses.replace(config, model=dataclasses.replace(config.model, name=run)))
     with player.world("validation") as world, player.playing(world) as play:
-        tasks, chat = world.tasks["validation"], player.chat(config.model.thinking)
+        tasks, chat = world.tasks["validation"][:most_tasks], player.chat(config.model.thinking)
 
         def attempt(number: int, texts: dict[str, str]) -> list:
             jobs = [
@@ -47,7 +47,7 @@ def outcomes(run: str) -> Iterator[tuple[str, str, bool, bool]]:
 
         plain = {task.id: "" for task in tasks}
         kinds = {"The privileged text": {task.id: task.privileged for task in tasks if task.privileged}}
-        for number in range(1, 1 + config.rollout.group_size):
+        for number in range(1, 1 + (attempts or config.rollout.group_size)):
             for episode in attempt(number, plain):
                 kind = f"The skill of a {'solved' if episode.success else 'lost'} episode"
                 fields = builtin.write(episode, arguments=config.skills.per == "task")
@@ -58,10 +58,15 @@ def outcomes(run: str) -> Iterator[tuple[str, str, bool, bool]]:
                 yield kind, episode.task.id, without[episode.task.id], episode.success
 
 
-def main(*runs: str) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN")
+    parser.add_argument("--attempts", type=int, help="episodes to find a task's skills in; unset is a group")
+    parser.add_argument("--max-tasks", type=int, help="validation tasks to use, at most")
+    flags = parser.parse_args()
     pairs = collections.defaultdict(lambda: collections.defaultdict(list))
-    for run in runs:
-        for kind, task, *pair in outcomes(run):
+    for run in flags.runs:
+        for kind, task, *pair in outcomes(run, flags.attempts, flags.max_tasks):
             pairs[kind][task].append(pair)
     print("| Shown | Episodes | Success without | With | Difference |\n|---|---|---|---|---|")
     for kind, by_task in sorted(pairs.items()):
@@ -74,4 +79,4 @@ def main(*runs: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
+    main()

@@ -21,6 +21,12 @@ from agent_rl.analysis.runs import load_arms
 
 COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 """The baseline's, and those of the arms that share a row with it."""
+MEASURES = {
+    "success": "Test success (%)",
+    "completion": "Completion (%)",
+    "loop_rate": "Loops (%)",
+    "executor_calls": "Executor calls",
+}
 STYLE = {
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Arial"],
@@ -72,7 +78,7 @@ def coldest_validation(run):
 
 
 def draw_tests(axes, arms, names, means, temperature, key):
-    scale = 100 if key == "success" else 1
+    scale = 100 if "%" in MEASURES[key] else 1
     for y, (name, colour) in enumerate(zip(names, COLOURS, strict=False)):
         if not (estimate := means.get((name, temperature), {}).get(key)):
             continue
@@ -88,16 +94,16 @@ def draw_tests(axes, arms, names, means, temperature, key):
     axes.grid(axis="x")
 
 
-def plot(arms):
+def plot(arms, measures):
     means = {(result.arm, result.temperature): result.means for result in compare(arms, [*arms][0]).results}
     if not means:
         raise UsageError("No run has a final test result yet. Let agent-rl compare finish a seed.")
     temperatures = sorted({temperature for _, temperature in means}, reverse=True)
-    panels = [(f"Test success (%), T = {t:g}", t, "success") for t in temperatures]
-    if any("executor_calls" in measures for measures in means.values()):
-        panels.append((f"Executor calls, T = {temperatures[-1]:g}", temperatures[-1], "executor_calls"))
+    panels = [(f"{MEASURES[key]}, T = {t:g}", t, key) for key in measures for t in temperatures]
     rows = rows_of(list(arms))
-    figure = Figure((9, 0.7 + 1.75 * len(rows)), facecolor="white", layout="constrained")
+    figure = Figure(
+        (max(9, 2.2 * len(panels) + 2), 0.7 + 1.75 * len(rows)), facecolor="white", layout="constrained"
+    )
     widths = [1.4, *[1] * len(panels)]
     grid = figure.subplots(len(rows), len(widths), sharex="col", squeeze=False, width_ratios=widths)
     for names, (curves, *tests) in zip(rows, grid, strict=True):
@@ -110,14 +116,19 @@ def plot(arms):
         tests[0].tick_params(axis="y", length=0)
         for label, colour in zip(tests[0].get_yticklabels(), COLOURS, strict=False):
             label.set(color=colour, fontweight="bold")
-    lows, highs = zip(*(axes.get_xlim() for axes in grid[0, 1 : 1 + len(temperatures)]), strict=True)
-    for axes in grid[0, 1 : 1 + len(temperatures)]:
-        axes.set_xlim(min(lows), max(highs))
+    for alike in grid[0, 1:].reshape(len(measures), -1):
+        lows, highs = zip(*(axes.get_xlim() for axes in alike), strict=True)
+        for axes in alike:
+            axes.set_xlim(min(lows), max(highs))
     for axes, title in zip(grid[0], ["Validation success (%)", *(panel[0] for panel in panels)], strict=True):
         axes.set_title(title)
     grid[-1, 0].set_xlabel("Step of the method")
     key = "Curves and diamonds are means over seeds, bars are 95% intervals, and dots are single seeds."
     figure.supxlabel(key, fontsize=8, color="#555555")
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for axes in grid.flat:  # The layout's last bits vary, and an SVG's ids are hashes of them.
+        axes.set_position([round(bound, 4) for bound in axes.get_position().bounds])
     return figure
 
 
@@ -125,12 +136,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", type=pathlib.Path, help="the workdir of agent-rl compare")
     parser.add_argument("out", type=pathlib.Path, help="an .svg or .png file")
+    parser.add_argument("--measures", nargs="+", choices=MEASURES, default=["success"], help="of the test")
     arguments = parser.parse_args()
     if arguments.out.suffix.lower() not in (".svg", ".png"):
         parser.error(f"the figure's name must end in .svg or .png, unlike {arguments.out}")
     try:
         with matplotlib.rc_context(STYLE):
-            figure = plot(ordered_arms(arguments.study))
+            figure = plot(ordered_arms(arguments.study), arguments.measures)
             arguments.out.parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(arguments.out, dpi=130, metadata={"Date": None, "Creator": None})
     except (UsageError, OSError) as error:

@@ -24,8 +24,10 @@ def test_the_figure_follows_the_studys_order_and_repeats_itself(tmp_path, monkey
         write_run(tmp_path / arm / "seed_0", arm)
     append(tmp_path / "comparison.json", {"results": [{"arm": "skill_sd"}, {"arm": "grpo"}]})
     for name in ("first.svg", "second.svg"):
-        monkeypatch.setattr(sys, "argv", ["plot_study", str(tmp_path), str(tmp_path / name)])
+        flags = [str(tmp_path), str(tmp_path / name), "--measures", "success", "loop_rate"]
+        monkeypatch.setattr(sys, "argv", ["plot_study", *flags])
         plot_study.main()
     assert (tmp_path / "first.svg").read_bytes() == (tmp_path / "second.svg").read_bytes()
     texts = [element.text for element in ElementTree.parse(tmp_path / "first.svg").iterfind(".//{*}text")]
-    assert texts.index("skill_sd") < texts.index("grpo") and "Test success (%), T = 0.7" in texts
+    assert texts.index("skill_sd") < texts.index("grpo")
+    assert {"Test success (%), T = 0.7", "Loops (%), T = 0"} <= set(texts)
