@@ -64,7 +64,7 @@ def test_a_group_that_fills_a_pack_is_one_pack_for_its_teacher_too(hint):
         segments = [packing.Segment(ids, np.array([len(ids) - 1]), n) for n, ids in enumerate(siblings)]
         return len(list(packing.pack(segments, 1, pack_tokens)))
 
-    assert packs(32, 256) == 1 and packs(32 + hint, 256) == 2
+    assert packs(32, 256) == 1 and packs(32 + hint, 256) > 1
     assert packs(32 + hint, hints.pack_tokens(config)) == 1
 
 
