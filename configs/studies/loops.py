@@ -8,6 +8,7 @@ def get_config() -> dict:
     base.method = "grpo"
     base.steps, base.warm_start.steps = 6, 8
     base.sft.update(batch_size=8, skill_share=0.0)
+    base.optimizer.learning_rate = 1e-5
     base.eval.update(every=100, max_validation_tasks=64, max_test_tasks=100)
     return {
         "base": base,
