@@ -19,7 +19,7 @@ from agent_rl.analysis.runs import Run
 
 SEEDS = (0, 1, 2)
 SEARCHED, PER_STEP = 256, 64
-SETTINGS = ["method=grpo", "warm_start.steps=0", "eval.temperatures=0", "eval.max_test_tasks=256"]
+SETTINGS = ["warm_start.steps=0", "eval.temperatures=0", "eval.max_test_tasks=256"]
 
 
 def find_mistakes(start: str, workdir: pathlib.Path) -> pathlib.Path:

@@ -7,7 +7,6 @@ import agent_rl
 
 def get_config() -> ConfigDict:
     config = agent_rl.load_config("quickstart")
-    config.method = "grpo"
     config.steps = 6
     config.env.name = "documents"
     config.env.kwargs = {"level": "easy"}

@@ -7,7 +7,6 @@ import agent_rl
 
 def get_config() -> ConfigDict:
     config = agent_rl.load_config("tiny")
-    config.method = "grpo"  # No teacher beat it in the study skill_sd.
     config.env.name = "sokoban"
     # Rooms this small hold little more than 112 test levels.
     levels = {"train_levels": 128, "validation_levels": 128, "test_levels": 112}

@@ -5,7 +5,6 @@ import agent_rl
 
 def get_config() -> dict:
     base = agent_rl.load_config("quickstart")
-    base.method = "grpo"
     base.steps, base.warm_start.steps = 6, 8
     base.sft.update(batch_size=8, skill_share=0.0)
     base.optimizer.learning_rate = 1e-5

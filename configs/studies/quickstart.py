@@ -1,10 +1,10 @@
-"""Does the skill-conditioned teacher help? The quickstart with and without its term."""
+"""Does the skill-conditioned teacher help? The quickstart as it is, and with Skill-SD."""
 
 
 def get_config() -> dict:
     return {
         "base": "quickstart",
-        "arms": {"skill_sd": {}, "lambda_0": {"teacher.weight": 0}},
+        "arms": {"grpo": {}, "skill_sd": {"method": "skill_sd"}},
         "seeds": [0, 1, 2],
-        "baseline": "lambda_0",
+        "baseline": "grpo",
     }

@@ -106,8 +106,8 @@ def test_what_is_shared(change, shared):
 
 
 def test_an_arms_keys_come_after_the_flags():
-    runs = studies.resolve("quickstart", "out", ["--config.teacher.weight=0.5"]).runs
-    assert {arm: config.teacher_weight for arm, config in runs[2].items()} == {"skill_sd": 0.5, "lambda_0": 0}
+    runs = studies.resolve("quickstart", "out", ["--config.method=opsd"]).runs
+    assert {arm: config.method for arm, config in runs[2].items()} == {"grpo": "opsd", "skill_sd": "skill_sd"}
     assert all(studies.resolve(name, "out").runs for name in studies.study_files())
 
 
