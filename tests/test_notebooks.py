@@ -92,6 +92,8 @@ def test_it_runs_and_shows_curves_and_episodes(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     notebook.cells[place(path, "sizes")].source += SMALLER
+    if path.stem == "quickstart":  # As its text suggests.
+        notebook.cells[place(path, "sizes")].source += 'overrides.append("method=skill_sd")'
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

@@ -6,7 +6,7 @@ from agent_rl.config import Config
 _JOINING_TOKENS = 2
 """What the whitespace before a hint may add to it."""
 _ROW_MULTIPLE = 128
-"""A TPU's attention kernel takes no other rows."""
+"""Keeps the full row one that a TPU's attention kernel takes."""
 
 
 def in_use(config: Config) -> bool:
