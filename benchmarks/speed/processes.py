@@ -18,11 +18,9 @@ _SETTINGS = {
     # No library may ask a metadata server or send telemetry on a benchmark's account.
     "NO_GCE_CHECK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # agent_rl has glibc keep freed memory, which saves page faults. The peers get the same.
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
 }
+_KEEP_FREED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+"""agent_rl has glibc do this to save page faults, so the peers may too. Tunix would outgrow 24 GB with it."""
 
 
 class Unavailable(Exception):
@@ -70,7 +68,8 @@ def run(name: str, python: os.PathLike | str, module: str, flags: Sequence[str],
     """Runs a module of this package. All that it prints goes to a log, and its steps to standard error."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     path, steps = FOLDER / f"{''.join(c if c.isalnum() else '_' for c in name)}.log", []
-    command, env = [python, "-m", f"benchmarks.speed.{module}", *flags], _SETTINGS | os.environ | variables
+    command = [python, "-m", f"benchmarks.speed.{module}", *flags]
+    env = _SETTINGS | ({} if module == "peer_tunix" else _KEEP_FREED_MEMORY) | os.environ | variables
     with (
         path.open("w", buffering=1) as log,
         subprocess.Popen(
