@@ -22,7 +22,7 @@ def flags(settings):
 
 SMALLER = flags(
     "eval.max_validation_tasks=0 eval.max_test_tasks=8 eval.temperatures=0 rollout.tasks=4 "
-    "rollout.group_size=4 "
+    "rollout.group_size=4 model.dtype=float32 "  # The bound on the sampler's gap is that of float32.
     "rollout.concurrency=16 rollout.max_tokens=256 optimizer.pack_tokens=256"
 )
 START = flags(
