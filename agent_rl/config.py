@@ -280,7 +280,7 @@ class Config:
     """A run."""
 
     method: Literal["sft", "grpo", "opd", "opsd", "skill_sd", "decision_sft", "decision_grpo"] = key(
-        "skill_sd", "How the student learns."
+        "grpo", "How the student learns."
     )
     seed: int = key(0, "All randomness derives from it.", least=0, below=2**31)
     steps: int = key(100, "Steps of the method. Raise it to continue a finished run.", least=0)

@@ -10,6 +10,7 @@ import numpy as np
 from agent_rl import Action, Start, Step, Task, presets
 
 SETTINGS = {
+    "method": "skill_sd",
     "steps": 2,
     "model.name": "scratch",
     "model.dtype": "float32",
