@@ -47,12 +47,17 @@ def _run(study: Study, workdir: epath.Path, display: Display) -> None:
     arms: dict[str, list[epath.Path]] = {}
     for seed, configs in study.runs.items():
         for name, config in configs.items():
-            path = workdir / run_folder(name, seed)
-            arms.setdefault(name, []).append(path)
-            _begin(config, path, workdir, display)
-            _train(config, path, f"Seed {seed}, arm {name}", display)
+            arms.setdefault(name, []).append(workdir / run_folder(name, seed))
+            train_arm(name, config, workdir, display)
         hosts.on_first(lambda: display.say(f"\n{_tabulate(arms, study.baseline, workdir)}"))
     display.say(f"\nThe report is in {workdir / 'report.html'}, and its figures in comparison.json.")
+
+
+def train_arm(name: str, config: Config, workdir: epath.Path, display: Display) -> None:
+    """Trains one seed of one arm within a study's folder."""
+    path = workdir / run_folder(name, config.seed)
+    _begin(config, path, workdir, display)
+    _train(config, path, f"Seed {config.seed}, arm {name}", display)
 
 
 def _begin(config: Config, path: epath.Path, workdir: epath.Path, display: Display) -> None:
