@@ -4,6 +4,12 @@ import agent_rl
 
 SOLVED = {"skills.solved_only": True, "teacher.weight": 0.3}
 """A lost episode's skill makes a worse teacher than none."""
+RATES = {
+    1.5e-4: "skill_sd_0.3 solved_0.3 solved_1 gated fixed_skills student_prompt teacher_frozen teacher_acts",
+    4e-4: "grpo sft opd opsd no_skills skill_sd_0.03 solved_0.03 teacher_acts_frozen",
+    1e-3: "skill_sd_0.001",
+}
+"""Each arm's best of the same four rates, on validation levels. `benchmarks/tune_study.py` tries them."""
 
 
 def get_config() -> dict:
@@ -21,7 +27,6 @@ def get_config() -> dict:
             "warm_start.steps": 0,
             "steps": episodes // base.sft.batch_size,
             "sft.skill_share": 0,
-            "optimizer.learning_rate": base.warm_start.learning_rate,
             "eval.every": episodes // base.sft.batch_size,
         },
         "opd": {"method": "opd", "teacher.model": "@sft", "teacher.weight": 1},
@@ -40,4 +45,7 @@ def get_config() -> dict:
         "teacher_acts_frozen": SOLVED | {"teacher.acts": True, "teacher.sync_every": 0},
         "teacher_acts": SOLVED | {"teacher.acts": True},
     }
-    return {"base": base, "arms": arms, "seeds": [0, 1, 2], "baseline": "grpo"}
+    for rate, names in RATES.items():
+        for name in names.split():
+            arms[name] = arms[name] | {"optimizer.learning_rate": rate}
+    return {"base": base, "arms": arms, "seeds": [0, 1, 2, 3, 4, 5], "baseline": "grpo"}
