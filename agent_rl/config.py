@@ -34,7 +34,9 @@ class ModelConfig:
         "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or folder, a run folder, or `scratch`."
     )
     dtype: Literal["auto", "float32", "bfloat16"] = key(
-        "auto", "Type of the products. `auto` is bfloat16 unless the CPU has no instructions for it."
+        "auto",
+        "Type of the products. `auto` is bfloat16 unless the CPU has no instructions for it; a run that has "
+        "begun keeps its own.",
     )
     thinking: bool | None = key(None, "The chat template's `enable_thinking`; unset leaves its default.")
     lora_rank: int = key(0, "Train an adapter of this rank over frozen weights; 0 trains all.", least=0)

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import tarfile
 
 import pytest
 
@@ -27,3 +28,12 @@ def test_data():
     if not folder or not os.path.isdir(folder):
         pytest.skip("set AGENT_RL_TEST_DATA to a folder with boxoban/, jats/ and jats-dtd/")
     return pathlib.Path(folder).resolve()
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Works in a new copy of what the released version wrote."""
+    with tarfile.open(pathlib.Path(__file__).parent / "released/stored.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

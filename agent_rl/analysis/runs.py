@@ -13,7 +13,7 @@ from agent_rl.analysis.formats import to_episode
 from agent_rl.analysis.json_stream import read_records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
-from agent_rl.versions import check_version
+from agent_rl.versions import FORMAT_VERSION, RUN_VERSION, check_version
 
 MAX_DEPTH = 3
 _EPISODE_FILE = re.compile(r"(?P<stage>.+)-(?P<split>train|validation|test)-(?P<step>\d{6,})\.jsonl")
@@ -53,7 +53,7 @@ class Run:
     def __init__(self, folder: epath.Path):
         self.folder = folder
         self.faults: list[str] = []
-        header = self._object("config.json")
+        header = self._object("config.json", RUN_VERSION)
         if not isinstance(header.get("config"), dict):
             raise UsageError(f"{folder / 'config.json'} is damaged, or agent-rl train did not write it.")
         self.config: dict[str, Any] = header["config"]
@@ -97,12 +97,12 @@ class Run:
             else:
                 yield temperature, episode
 
-    def _object(self, name: str) -> dict[str, Any]:
+    def _object(self, name: str, latest: int = FORMAT_VERSION) -> dict[str, Any]:
         path = self.folder / name
         value = next((value for _, value in read_records(path, self.faults.append)), None)
         if not isinstance(value, dict):
             return {}
-        check_version(value.get("format_version"), path)
+        check_version(value.get("format_version"), path, latest)
         return value
 
     def _rows(self, name: str) -> list[Row]:

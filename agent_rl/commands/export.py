@@ -1,6 +1,6 @@
 """Usage: agent-rl export --workdir=RUN --out=DIR [--step=best|last|N] [--adapter]
 
-Writes a run's weights as a Hugging Face folder, with the tokenizer, chat template and stop ids.
+Writes the weights that a run tested as a Hugging Face folder, with the tokenizer, chat template and stop ids.
 A decision model's temperature and gate go with it.
 """
 
@@ -33,9 +33,16 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     if not folder.is_run(workdir):
         raise UsageError(f"{flags.workdir} is no run folder. Name the workdir of agent-rl train.")
     base, mark = folder.read_config(workdir).model.name, Checkpoints(workdir).choose(flags.step)
-    export(models.load_model(workdir, step=mark.step), storage.absolute(flags.out), flags.adapter, base)
+    model, out = models.load_model(workdir, step=mark.step), storage.absolute(flags.out)
+    export(model, out, flags.adapter, base)
+    merged = "lora" in model.variables and not flags.adapter
+    if not flags.adapter:
+        dtype = "float32" if merged else models.run_dtype(workdir, model.mesh)
+        storage.write_document(out / models.POLICY_FILE, {"dtype": dtype})
     if calibration := stored_calibration(workdir, mark.step):
-        storage.write_document(storage.absolute(flags.out) / CALIBRATION_FILE, vars(calibration))
+        storage.write_document(out / CALIBRATION_FILE, vars(calibration))
     print(f"Wrote step {mark.step} of {mark.stage} to {flags.out}")
+    if merged:
+        print("Load it in float32: bfloat16 can round a merged adapter away. Or export with --adapter.")
     if flags.adapter and folder.is_run(storage.absolute(base)):
         print(f"The adapter's base is the run {base}. Export that too, and load the adapter over it.")

@@ -64,7 +64,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     chat, service = Chat.load(described, config.model.thinking), Service()
     with contextlib.closing(Server(path.name, flags.host, flags.port, key)) as server:
         server.routes[""] = service.submit
-        model = models.load_model(flags.model, models.compute_dtype(config), step=flags.step, mesh=mesh)
+        model = models.load_model(flags.model, models.acting_dtype(config, mesh), step=flags.step, mesh=mesh)
         with actor.make_sampler(model, chat, config).using(model.variables) as sampler:
             print(f"Serving {flags.model} at {server.address}/v1", flush=True)
             service.run(ModelPolicy(chat, sampler, config.rollout))

@@ -20,6 +20,7 @@ from agent_rl.model.architecture import NO_WINDOW, Architecture
 from agent_rl.model.norm import rms_norm
 from agent_rl.model.products import matmul
 from agent_rl.model.rope import rotate
+from agent_rl.model.rounding import nearest
 from agent_rl.model.sharding import constrain, look_up, split_tokens
 from agent_rl.model.weights import PROJECTIONS, Variables
 
@@ -141,7 +142,7 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, tokens: Array, positions: Array, cache: Any) -> tuple[Array, Any]:
         arch = self.arch
-        x = look_up(self.get_variable("params", "embedding"), tokens).astype(jnp.float32)
+        x = nearest(look_up(self.get_variable("params", "embedding"), tokens), self.dtype)
         x = x * arch.width**0.5 if arch.gemma else x
         tables = tuple(rope.table(positions, arch.head_dim) for rope in (arch.rope, arch.window_rope) if rope)
 

@@ -27,6 +27,8 @@ from agent_rl.model.weights import PROJECTIONS, base_weights, lora_weights
 
 # A file is built in memory and written whole, since an object store cannot append.
 SHARD_BYTES = 2**30
+# bfloat16 would lose what the norms learned, and most of a merged adapter.
+_DTYPE = np.dtype("float32")
 
 # Each tensor's name, size in bytes, and a function that all hosts must call to get it.
 _Tensors = Iterator[tuple[str, int, Callable[[], np.ndarray]]]
@@ -48,12 +50,8 @@ def export(model: Model, out: epath.PathLike, adapter: bool = False, base_name: 
         _write_tensors(folder / "adapter_model.safetensors", _adapter_tensors(model, decoder))
         name, config = "adapter_config.json", _adapter_config(model, base_name or str(model.folder), decoder)
     else:
-        # Rounding a merged weight to bfloat16 would lose most of what the adapter learned.
-        dtype = (
-            np.dtype("float32") if "lora" in model.variables else model.variables["params"]["embedding"].dtype
-        )
-        _write_shards(folder, _merged_tensors(model, dtype))
-        name, config = "config.json", text_config(config) | {"dtype": dtype.name, "torch_dtype": dtype.name}
+        _write_shards(folder, _merged_tensors(model))
+        name, config = "config.json", text_config(config) | {"dtype": _DTYPE.name, "torch_dtype": _DTYPE.name}
     # The config comes last, so that an interrupted export does not look like a model.
     _write_json(folder / name, config)
 
@@ -120,33 +118,29 @@ def _write_shards(folder: epath.Path, tensors: _Tensors) -> None:
     _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def _merged_tensors(model: Model, dtype: np.dtype) -> _Tensors:
+def _merged_tensors(model: Model) -> _Tensors:
     params, lora = flatten_dict(model.variables["params"]), model.variables.get("lora")
     for path, weight in base_weights(model.architecture).items():
         factors = lora["layers"][path[1]] if lora and path[-1] == "kernel" else None
         for layer, name in enumerate(weight.tensor_names):
-            get = functools.partial(
-                _gather, model, params[path], layer if weight.stacked else None, factors, dtype
-            )
-            yield name, math.prod(weight.tensor_shape) * dtype.itemsize, get
+            get = functools.partial(_gather, model, params[path], layer if weight.stacked else None, factors)
+            yield name, math.prod(weight.tensor_shape) * _DTYPE.itemsize, get
 
 
 def _adapter_tensors(model: Model, decoder: str) -> dict[str, Callable[[], np.ndarray]]:
-    lora, dtype = flatten_dict(model.variables["lora"]), np.dtype("float32")
+    lora = flatten_dict(model.variables["lora"])
     return {
-        f"base_model.model.{decoder}.{name}": functools.partial(
-            _gather, model, lora[path], layer, None, dtype
-        )
+        f"base_model.model.{decoder}.{name}": functools.partial(_gather, model, lora[path], layer, None)
         for path, weight in lora_weights(model.architecture).items()
         for layer, name in enumerate(weight.tensor_names)
     }
 
 
-def _gather(model: Model, array: jax.Array, layer: int | None, factors: Any, dtype: np.dtype) -> np.ndarray:
+def _gather(model: Model, array: jax.Array, layer: int | None, factors: Any) -> np.ndarray:
     """One tensor as a checkpoint holds it. Taking a layer at a time needs little memory on a device."""
     everywhere = NamedSharding(model.mesh, PartitionSpec())
     tensor = _tensor(array, layer, factors, model.architecture.lora_alpha, everywhere)
-    return np.ascontiguousarray(tensor.addressable_data(0), dtype)
+    return np.ascontiguousarray(tensor.addressable_data(0), _DTYPE)
 
 
 @functools.partial(jax.jit, static_argnames="sharding")

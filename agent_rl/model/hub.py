@@ -114,7 +114,7 @@ def _fetch(name: str, weights: bool) -> epath.Path:
         if fnmatch.filter(listed, "*.bin"):
             raise only_pickles(name)
         raise UsageError(f"{name} has no {SINGLE_FILE}. Use a model with weights in the transformers format.")
-    fetch(*TOKENIZER_FILES, "chooser.json")
+    fetch(*TOKENIZER_FILES, "chooser.json", "policy.json")
     if weights:
         fetch(SINGLE_FILE if SINGLE_FILE in listed else INDEX_FILE)
         fetch(*weight_files(folder))

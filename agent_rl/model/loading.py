@@ -7,9 +7,9 @@ import numpy as np
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from agent_rl.errors import UsageError
+from agent_rl.model import rounding
 from agent_rl.model.architecture import Architecture
 from agent_rl.model.sharding import check_mesh
 from agent_rl.model.tensors import Tensor, find_tensors
@@ -20,12 +20,20 @@ from agent_rl.model.weights import Variables, Weight, base_weights
 _VISION = ("vision_tower.", "multi_modal_projector.")
 
 
-def load_params(folder: epath.PathLike, arch: Architecture, mesh: Mesh, dtype: DTypeLike) -> Variables:
-    """The `params` collection in `dtype` and the training layout. A host holds only its own shards."""
+def load_params(folder: epath.PathLike, arch: Architecture, mesh: Mesh, dtype: str) -> Variables:
+    """`params` in the training layout, with matrices in `dtype`. A host holds only its own shards."""
     check_mesh(arch, mesh)
     tensors = checked_tensors(epath.Path(folder), arch)
     targets = flatten_dict(abstract_variables(arch, dtype, mesh, "training")["params"])
-    return unflatten_dict({path: _load(w, tensors, targets[path]) for path, w in base_weights(arch).items()})
+    params = {}
+    for path, weight in base_weights(arch).items():
+        target = targets[path]
+        if target.dtype == np.float32 or all(tensors[name].dtype == "BF16" for name in weight.tensor_names):
+            params[path] = _load(weight, tensors, target)
+        else:
+            wide = {path[-1]: _load(weight, tensors, target.update(dtype=np.float32))}
+            params[path] = rounding.cast(wide, dtype)[path[-1]]
+    return unflatten_dict(params)
 
 
 def checked_tensors(folder: epath.Path, arch: Architecture) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ class Model:
 def load_pretrained(
     name_or_folder: epath.PathLike, dtype: str = "float32", mesh: Mesh | None = None
 ) -> Model:
-    """Loads a model with its weights stored in `dtype`, on one device unless there is a mesh."""
+    """Loads a model with its matrices stored in `dtype`, on one device unless there is a mesh."""
     if dtype not in DTYPES:
         raise unknown("dtype", str(dtype), DTYPES)
     if mesh is None:

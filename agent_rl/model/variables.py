@@ -9,11 +9,11 @@ from jax.typing import DTypeLike
 from agent_rl.errors import UsageError
 from agent_rl.model.architecture import Architecture
 from agent_rl.model.sharding import shardings
-from agent_rl.model.weights import Path, Variables, Weight, base_weights, lora_weights
+from agent_rl.model.weights import MATRICES, Path, Variables, Weight, base_weights, lora_weights
 
 
 def abstract_variables(arch: Architecture, dtype: DTypeLike, mesh: Mesh, layout: str) -> Variables:
-    """Shapes and shardings: `params` in `dtype`, and `lora` in float32 if the architecture has a rank."""
+    """Shapes and shardings, with `lora` if there is a rank. Only the matrices of `params` take `dtype`."""
     variables = {"params": _shapes(base_weights(arch), dtype)}
     if arch.lora_rank:
         variables["lora"] = _shapes(lora_weights(arch), jnp.float32)
@@ -35,7 +35,10 @@ def init_lora(arch: Architecture, key: jax.Array, mesh: Mesh) -> Variables:
 
 def _shapes(weights: dict[Path, Weight], dtype: DTypeLike) -> Variables:
     return unflatten_dict(
-        {path: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype)) for path, w in weights.items()}
+        {
+            path: jax.ShapeDtypeStruct(weight.shape, dtype if path[-1] in MATRICES else jnp.float32)
+            for path, weight in weights.items()
+        }
     )
 
 

@@ -19,6 +19,9 @@ PROJECTIONS = {
     "down_proj": ("mlp", "mlp", "width"),
 }
 
+MATRICES = ("kernel", "embedding", "head")
+"""The last names of the `params` that are held in the compute type."""
+
 # The logical axes of every matrix. The other weights are small vectors, which every device holds whole.
 AXES: dict[Path, tuple[str, ...]] = {
     ("embedding",): ("vocab", "width"),

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
@@ -31,6 +31,16 @@ class Arena:
         self._config, self._turns = config, turns
         self._reward = plugins.load(config.env.reward, "reward") if config.env.reward else None
         self.runner = make_runner(make_env, config.env.isolation, config.env.timeout)
+        self._progress: scheduler.Progress | None = None
+
+    @contextlib.contextmanager
+    def watched(self, progress: scheduler.Progress) -> Iterator[None]:
+        """Tells `progress` of this host's share of whatever is played meanwhile."""
+        self._progress = progress
+        try:
+            yield
+        finally:
+            self._progress = None
 
     def play(
         self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock | None = None, spare: bool = False
@@ -42,8 +52,9 @@ class Arena:
             play(dataclasses.replace(job, group=job.group // count), policy, self.runner, config, self._turns)
             for job in own
         ]
+        clock = clock or scheduler.Clock()
         episodes = scheduler.run(
-            plays, policy.advance, config.concurrency, config.lockstep, clock or scheduler.Clock()
+            plays, policy.advance, config.concurrency, config.lockstep, clock, self._progress
         )
         for episode in episodes:
             policy.settle(episode)

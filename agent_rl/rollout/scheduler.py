@@ -12,6 +12,8 @@ from agent_rl.sampling import SampleFuture
 T = TypeVar("T")
 Play = Generator[Future, Any, T]
 """It is sent each future's result, or thrown its exception."""
+Progress = Callable[[int, int], None]
+"""Is told again and again how many episodes have ended, and of how many."""
 
 
 @dataclasses.dataclass
@@ -23,7 +25,12 @@ class Clock:
 
 
 def run(
-    plays: Sequence[Play[T]], advance: Callable[[], None], concurrency: int, lockstep: bool, clock: Clock
+    plays: Sequence[Play[T]],
+    advance: Callable[[], None],
+    concurrency: int,
+    lockstep: bool,
+    clock: Clock,
+    progress: Progress | None = None,
 ) -> list[T]:
     """The plays' results, in order. `advance` works on the pending `SampleFuture`s.
 
@@ -57,6 +64,8 @@ def run(
                 start = time.perf_counter()
                 advance()
                 clock.sampling += time.perf_counter() - start
+            if progress:
+                progress(len(results), len(plays))
     finally:
         for play in plays:
             play.close()

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from agent_rl.model import shardings, storage_dtype
+from agent_rl.model.rounding import is_matrix
 
 
 def host_mesh(mesh: Mesh) -> Mesh:
@@ -19,7 +20,7 @@ def host_mesh(mesh: Mesh) -> Mesh:
 
 def sampling_dtype(path: tuple, leaf: Any, dtype: str) -> Any:
     """Matrices take the compute type. Norm weights and biases keep theirs, as they do in training."""
-    return dtype if path[-1].key in ("kernel", "embedding", "head") else leaf.dtype
+    return dtype if is_matrix(path) else leaf.dtype
 
 
 def needs_copy(leaf: Any, dtype: Any, target: NamedSharding) -> bool:

@@ -19,6 +19,7 @@ from agent_rl import files, hosts
 from agent_rl.analysis.runs import stage_order
 from agent_rl.errors import UsageError
 from agent_rl.store import storage
+from agent_rl.versions import RUN_VERSION
 
 BASE = "base"
 """The folder of a LoRA run's frozen weights, which are stored once."""
@@ -100,13 +101,14 @@ class Checkpoints:
             with storage.writing(path):
                 raise OSError(_gist(error)) from error
         document = {**state, "checksums": checksums, "dtypes": dtypes}
-        hosts.on_first(
-            lambda: storage.write_document(path / "state.json", document | {"crc32": _crc32(document)})
-        )
+        document["crc32"] = _crc32(document)
+        hosts.on_first(lambda: storage.write_document(path / "state.json", document, RUN_VERSION))
 
     def state(self, name: Mark | str) -> dict[str, Any]:
+        """What was saved beside the arrays, and the `format_version` that it was saved in."""
+        path = self.folder / str(name) / "state.json"
         try:
-            document = storage.read_document(self.folder / str(name) / "state.json", MAX_STATE_BYTES)
+            document = storage.read_document(path, MAX_STATE_BYTES, RUN_VERSION)
         except UsageError:
             raise
         except (ValueError, OSError) as error:
@@ -114,7 +116,7 @@ class Checkpoints:
         state = {key: value for key, value in document.items() if key not in ("format_version", "crc32")}
         if "checksums" not in state or ("crc32" in document and document["crc32"] != _crc32(state)):
             raise self._damaged(name, "the checksum of its state.json differs")
-        return state
+        return state | {"format_version": document["format_version"]}
 
     def restore(self, name: Mark | str, like: dict[str, Any]) -> dict[str, Any]:
         """The trees that `like` names, with its shardings. They may have been saved on any other mesh."""

@@ -16,6 +16,7 @@ from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.store import locks, storage
 from agent_rl.store.checkpoints import Mark
+from agent_rl.versions import RUN_VERSION
 
 MAY_CHANGE = (
     "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
@@ -51,7 +52,7 @@ def _version(package: str) -> str:
 
 def read_header(workdir: epath.Path) -> dict[str, Any]:
     try:
-        header = storage.read_document(workdir / "config.json")
+        header = storage.read_document(workdir / "config.json", latest=RUN_VERSION)
         if not isinstance(header.get("config"), dict):
             raise ValueError("it holds no config")
         return header
@@ -82,10 +83,11 @@ class RunFolder:
             self.close()
             raise
 
-    def begin(self, tasks: str, resumed: Mark) -> None:
-        """Records the config and the `tasks` digest, and drops what was logged after `resumed`."""
+    def begin(self, tasks: str, dtype: str, resumed: Mark) -> None:
+        """Records the config, the `tasks` digest and the compute type, and drops logs after `resumed`."""
         _agree(tasks, "tasks", "Give every host the same task files, and generate tasks from a fixed seed.")
-        hosts.on_first(lambda: self._begin(tasks))
+        _agree(dtype, "types for model.dtype=auto", "Set it to float32 or bfloat16.")
+        hosts.on_first(lambda: self._begin(tasks, dtype))
         self._check_shared()
         self.earlier_metrics, self.evals = (
             self._rows_until(name, resumed) for name in ("metrics.jsonl", "evals.jsonl")
@@ -153,7 +155,7 @@ class RunFolder:
             )
         self._lock.hold()
 
-    def _begin(self, tasks: str) -> None:
+    def _begin(self, tasks: str, dtype: str) -> None:
         self._lock.hold()
         self._claim()  # Another run may have begun and ended here while this one was setting up.
         if is_run(self.path) and read_header(self.path).get("tasks") != tasks:
@@ -163,7 +165,7 @@ class RunFolder:
             )
         versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
         header = {"config": dataclasses.asdict(self._config), "versions": versions, "tasks": tasks}
-        storage.write_document(self.path / "config.json", header)
+        storage.write_document(self.path / "config.json", header | {"dtype": dtype}, RUN_VERSION)
 
     def _rows_until(self, name: str, mark: Mark) -> list[Row]:
         rows, path = [], self.path / name

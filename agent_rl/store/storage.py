@@ -13,7 +13,7 @@ from etils.epath import backend
 
 from agent_rl import files
 from agent_rl.errors import UsageError, missing_extra
-from agent_rl.versions import check_version, stamped
+from agent_rl.versions import FORMAT_VERSION, check_version, stamped
 
 
 def is_remote(path: epath.Path) -> bool:
@@ -92,11 +92,13 @@ def json_line(row: dict[str, Any]) -> str:
     return json.dumps(plain) + "\n"
 
 
-def write_document(path: epath.Path, document: dict[str, Any]) -> None:
-    replace(path, json.dumps(stamped(document), indent=1) + "\n")
+def write_document(path: epath.Path, document: dict[str, Any], version: int = FORMAT_VERSION) -> None:
+    replace(path, json.dumps(stamped(document, version), indent=1) + "\n")
 
 
-def read_document(path: epath.Path, limit: int = files.MAX_SETTINGS_BYTES) -> dict[str, Any]:
+def read_document(
+    path: epath.Path, limit: int = files.MAX_SETTINGS_BYTES, latest: int = FORMAT_VERSION
+) -> dict[str, Any]:
     """Raises a plain `ValueError` if it is damaged, for the caller to name the cure."""
     if not path.exists():
         raise ValueError(f"there is no {path.name}")
@@ -106,5 +108,5 @@ def read_document(path: epath.Path, limit: int = files.MAX_SETTINGS_BYTES) -> di
         raise ValueError("it is nested too deeply") from None
     if not isinstance(document, dict) or type(document.get("format_version")) is not int:
         raise ValueError("it has no format_version")
-    check_version(document["format_version"], path)
+    check_version(document["format_version"], path, latest)
     return document

@@ -20,7 +20,7 @@ from agent_rl import hosts, presets, runtime
 from agent_rl.config import Config
 from agent_rl.episode import Turn
 from agent_rl.errors import UsageError
-from agent_rl.model import BATCH, Architecture
+from agent_rl.model import BATCH, Architecture, Variables, rounding
 from agent_rl.store import storage
 from agent_rl.store.checkpoints import Mark
 from agent_rl.training import fused, packing, scoring
@@ -35,6 +35,9 @@ SAMPLER_GAP = {"float32": 1e-3, "bfloat16": 0.05}
 """The most that sampler and trainer may differ in a token's log-probability, on average."""
 KERNEL_GAP = 0.02
 """The most that the fused kernel may differ from the plain path, relatively. bfloat16 rounds by 0.004."""
+_NUDGE = 2.0**-11
+"""Of a weight's size. That is a sixteenth to an eighth of the way to the next bfloat16 number."""
+_ARRIVING = (0.8, 1.25)
 
 Finding = tuple[bool | None, str]
 
@@ -101,6 +104,7 @@ class _Trial:
         self._before: np.ndarray
 
     def verdicts(self) -> Iterator[Verdict]:
+        yield _verdict("small updates", self._small_updates)
         yield (first := _verdict("one step", self._step))
         yield _verdict("fused and plain attention", self._attention)
         later = {
@@ -110,6 +114,24 @@ class _Trial:
         }
         for name, find in later.items():
             yield _verdict(name, find if first.passed else lambda: (None, "it needs a step"))
+
+    def _small_updates(self) -> Finding:
+        """The sampler's gap cannot show this: both sides would agree on weights that do not move."""
+        model = self._learner.model()
+        if model.dtype == "float32":
+            return None, "float32 rounds no weights"
+        if self._learner.frozen:
+            return None, "an adapter starts at zero, where rounding hides nothing"
+        params = model.variables["params"]
+        share = arriving_share(params)
+        rounded = self._learner.model({"params": rounding.policy(params, model.dtype)})
+        ids = np.random.default_rng(0).integers(model.architecture.vocab_size, size=8)
+        same = np.array_equal(*(scoring.token_logprobs(one, ids.tolist()) for one in (model, rounded)))
+        low, high = _ARRIVING
+        return low <= share <= high and same, (
+            f"{share:.0%} of a small update reaches the {model.dtype} weights (limits {low:.0%} and "
+            f"{high:.0%}), and the trainer {'uses' if same else 'does not use'} exactly those"
+        )
 
     def _step(self) -> Finding:
         stage, meter = self._parts.stages[-1], Meter()
@@ -189,6 +211,21 @@ def _verdict(name: str, find: Callable[[], Finding]) -> Verdict:
     except (jax.errors.JaxRuntimeError, NotImplementedError, UsageError) as error:
         passed, detail = False, " ".join(str(error).split())[:600]
     return Verdict(name, passed, detail, time.perf_counter() - start)
+
+
+@jax.jit
+def _arriving(weight: jax.Array) -> jax.Array:
+    """The summed relative change between a nudge down and a nudge up: when rounded, and when exact."""
+    up, down = (rounding.nearest(weight * (1 + sign * _NUDGE), jnp.bfloat16) for sign in (1, -1))
+    moved = jnp.where(weight != 0, (up - down) / weight, 0)
+    return jnp.stack([moved.sum(), 2 * _NUDGE * jnp.sum(weight != 0, dtype=jnp.float32)])
+
+
+def arriving_share(params: Variables) -> float:
+    """How much of a change that is far below bfloat16's precision shows in the rounded matrices."""
+    matrices = [weight for path, weight in jax.tree.leaves_with_path(params) if rounding.is_matrix(path)]
+    arrived, due = np.sum([np.asarray(_arriving(weight)) for weight in matrices], axis=0)
+    return float(arrived / due)
 
 
 def kernel_gap(kernel: fused.Kernel, arch: Architecture, mesh: Mesh, size: int) -> float:

@@ -1,9 +1,9 @@
 """Finds a model by name. A run folder counts wherever a Hugging Face name or folder does."""
 
 import dataclasses
+import functools
 
 import jax
-import jax.numpy as jnp
 from etils import epath
 from jax.sharding import Mesh
 
@@ -25,15 +25,56 @@ from agent_rl.model import (
     make_mesh,
     product,
     read_architecture,
-    shardings,
+    rounding,
 )
 from agent_rl.store import folder, storage
 from agent_rl.store.checkpoints import BASE, Checkpoints, Mark
-from agent_rl.training import hints
+from agent_rl.training import hints, inferred_dtype
+
+POLICY_FILE = "policy.json"
+"""In an export: the compute type in which it is the policy that was tested."""
 
 
 def compute_dtype(config: Config) -> str:
     return default_dtype() if config.model.dtype == "auto" else config.model.dtype
+
+
+def run_dtype(workdir: epath.Path, mesh: Mesh) -> str:
+    """The type that a run computes in, whatever `auto` means on this machine."""
+    dtype = folder.read_header(workdir).get("dtype") or folder.read_config(workdir).model.dtype
+    return _inferred(workdir, mesh) if dtype == "auto" else _known(dtype, workdir / "config.json")
+
+
+@functools.cache
+def _inferred(workdir: epath.Path, mesh: Mesh) -> str:
+    return inferred_dtype.infer(workdir, lambda mark: restored(workdir, mark, mesh, "float32"))
+
+
+def _known(dtype: object, path: epath.Path) -> str:
+    if dtype not in DTYPES:
+        raise UsageError(f"The dtype in {path} is {dtype!r:.80}. It must be float32 or bfloat16.")
+    return str(dtype)
+
+
+def acting_dtype(config: Config, mesh: Mesh) -> str:
+    """For a model that acts and does not train. To a run or its export, `auto` is the type of its test."""
+    if config.model.dtype != "auto":
+        return config.model.dtype
+    if folder.is_run(path := storage.absolute(config.model.name)):
+        return run_dtype(path, mesh)
+    if not (path := description(config.model.name) / POLICY_FILE).exists():
+        return default_dtype()
+    try:
+        document = storage.read_document(path)
+    except UsageError:
+        raise
+    except (ValueError, OSError) as error:
+        raise UsageError(f"{path} is damaged ({error}). Export the run again.") from None
+    return _known(document.get("dtype"), path)
+
+
+def with_dtype(config: Config, dtype: str) -> Config:
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, dtype=dtype))  # type: ignore
 
 
 def description(name: epath.PathLike) -> epath.Path:
@@ -62,7 +103,9 @@ def load_model(
     step: str | int = "best",
     mesh: Mesh | None = None,
 ) -> Model:
-    """Loads a Hugging Face model or a run, with its weights and products in `dtype`.
+    """Loads a Hugging Face model or a run, with its matrices and products in `dtype`.
+
+    A run gives the weights that it tested. Those of a bfloat16 run are rounded, also in float32.
 
     Args:
         name_or_folder: A hub name, a model's folder, or a run folder.
@@ -81,8 +124,10 @@ def load_model(
         raise unknown("dtype", str(dtype), DTYPES)
     mesh = mesh or make_mesh(1, 1, 1, jax.local_devices()[:1])
     model = restored(path, Checkpoints(path).choose(step), mesh, dtype)
-    params = jax.tree.map(lambda weight: weight.astype(dtype), model.variables["params"])
-    return dataclasses.replace(model, variables=model.variables | {"params": params})
+    params = model.variables["params"]
+    if not model.architecture.lora_rank and run_dtype(path, mesh) == "bfloat16":
+        params = rounding.policy(params, "bfloat16")
+    return dataclasses.replace(model, variables=model.variables | {"params": rounding.cast(params, dtype)})
 
 
 def student_architecture(described: epath.Path, config: Config) -> Architecture:
@@ -97,12 +142,28 @@ def restored(workdir: epath.Path, mark: Mark, mesh: Mesh, dtype: str) -> Model:
         Checkpoints(workdir),
     )
     check_mesh(arch, mesh)
-    stored = checkpoints.state(BASE)["dtypes"]["frozen"] if arch.lora_rank else "float32"
-    like, variables = abstract_variables(arch, stored, mesh, "training"), {}
+    like = abstract_variables(arch, "float32", mesh, "training")
+    variables = {}
     if arch.lora_rank:
-        variables = checkpoints.restore(BASE, {"frozen": {"params": like.pop("params")}})["frozen"]
+        del like["params"]
+        variables["params"] = _frozen_base(checkpoints, arch, mesh)
     variables |= checkpoints.restore(mark, {"trainable": like})["trainable"]
     return Model(arch, variables, mesh, dtype, workdir / "model")
+
+
+def _frozen_base(checkpoints: Checkpoints, arch: Architecture, mesh: Mesh) -> Variables:
+    state = checkpoints.state(BASE)
+    stored = state["dtypes"]["frozen"]
+    like = abstract_variables(arch, stored, mesh, "training")["params"]
+    if state["format_version"] == 1:  # It kept the norms and biases in the type of the matrices.
+        like = jax.tree.map(lambda weight: weight.update(dtype=stored), like)
+    return checkpoints.restore(BASE, {"frozen": {"params": like}})["frozen"]["params"]
+
+
+def resumed_student(config: Config, workdir: epath.Path, mark: Mark, mesh: Mesh) -> Model:
+    """Format version 1 did not spread the weights in their cells, so that is done now."""
+    model = restored(workdir, mark, mesh, compute_dtype(config))
+    return _spread(model, config) if Checkpoints(workdir).state(mark)["format_version"] == 1 else model
 
 
 def new_student(config: Config, described: epath.Path, mesh: Mesh) -> Model:
@@ -112,14 +173,18 @@ def new_student(config: Config, described: epath.Path, mesh: Mesh) -> Model:
     if config.model.name == SCRATCH:
         variables = {"params": init_params(arch, key, mesh)}
     else:
-        variables = {
-            "params": _merged(
-                load_model(config.model.name, dtype if arch.lora_rank else "float32", mesh=mesh)
-            )
-        }
+        variables = {"params": _merged(load_model(config.model.name, dtype, mesh=mesh))}
     if arch.lora_rank:
         variables["lora"] = init_lora(arch, key, mesh)
-    return Model(arch, variables, mesh, dtype, described)
+    return _spread(Model(arch, variables, mesh, dtype, described), config)
+
+
+def _spread(model: Model, config: Config) -> Model:
+    """Random weights are spread already. So is an adapter, but for its zeros, whose cells have no width."""
+    if model.dtype == "float32" or config.model.name == SCRATCH or config.model.lora_rank:
+        return model
+    params = rounding.spread(model.variables["params"], seeds.derive(config.seed, "cells") % 2**31)
+    return dataclasses.replace(model, variables={"params": params})
 
 
 def _merged(model: Model) -> Variables:
@@ -128,14 +193,13 @@ def _merged(model: Model) -> Variables:
     if "lora" not in model.variables:
         return params
 
-    def merge(params: Variables, lora: Variables) -> Variables:
-        layers = dict(params["layers"])
-        for name, factors in lora["layers"].items():
-            change = product("lir,lro->lio", factors["a"], factors["b"]) * (arch.lora_alpha / arch.lora_rank)
-            kernel = layers[name]["kernel"]
-            layers[name] = layers[name] | {"kernel": jnp.astype(kernel + change, kernel.dtype)}
-        return params | {"layers": layers}
+    def merge(kernel: jax.Array, factors: Variables) -> jax.Array:
+        change = product("lir,lro->lio", factors["a"], factors["b"]) * (arch.lora_alpha / arch.lora_rank)
+        return kernel + change
 
-    return jax.jit(merge, out_shardings=shardings(params, model.mesh, "training"))(
-        params, model.variables["lora"]
-    )
+    layers = dict(params["layers"])
+    for name, factors in model.variables["lora"]["layers"].items():
+        kernel = layers[name]["kernel"]
+        merged = jax.jit(merge, out_shardings=kernel.sharding)(kernel, factors)
+        layers[name] = layers[name] | rounding.cast({"kernel": merged}, model.dtype)
+    return params | {"layers": layers}

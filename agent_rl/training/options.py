@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from agent_rl.model import Architecture, Model, Variables, forward, output_embedding
+from agent_rl.model.rounding import nearest
 from agent_rl.model.sharding import look_up
 from agent_rl.training import packing, scoring
 from agent_rl.training.attention import tree_attention
@@ -50,7 +51,7 @@ def pack_option_logprobs(
     hidden, _ = forward(variables, arch, pack.tokens, pack.tree.positions, attend, dtype=dtype, remat=remat)
     nodes = jnp.take_along_axis(pack.targets.nodes, pack.entries, axis=1)
     states = jnp.take_along_axis(hidden, nodes[..., None], axis=1)
-    rows = look_up(output_embedding(variables, arch), letters).astype(jnp.float32)
+    rows = nearest(look_up(output_embedding(variables, arch), letters), dtype)
     logits = jnp.einsum("rew,rlw->rel", states, rows, precision="highest") / temperature
     return jax.nn.log_softmax(logits, where=jnp.arange(letters.shape[1]) < counts[..., None])
 

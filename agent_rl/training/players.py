@@ -20,6 +20,7 @@ from agent_rl.rollout.remote import EndpointPolicy
 from agent_rl.store import folder, storage
 from agent_rl.store.checkpoints import Checkpoints
 from agent_rl.training import actor, models
+from agent_rl.training.display import Display
 from agent_rl.training.evaluation import Result, summarized
 from agent_rl.training.world import World
 
@@ -30,6 +31,7 @@ class Player:
     def __init__(self, policy: str, config: Config, step: str = "best"):
         runtime.start()
         self.policy, self.config = policy, config
+        self.display = Display(stderr=True)  # A script may read the results.
         path = storage.absolute(config.model.name)
         self.run = path if policy == "model" and folder.is_run(path) else None
         self._mark = Checkpoints(path).choose(step) if self.run else None
@@ -56,7 +58,11 @@ class Player:
 
     def evaluate(self, split: str, ready: Callable[[], None]) -> Result:
         """Plays a split at each of `eval.temperatures`. `ready` is called once all is loaded."""
-        with self.world(split) as world, self.playing(world) as play:
+        with (
+            self.world(split) as world,
+            self.playing(world) as play,
+            self.display.playing(split, world.arena),
+        ):
             ready()
             jobs = actor.evaluation_jobs(world.tasks[split], self.config.eval.temperatures, self.config)
             return summarized(world, jobs, play(jobs))
@@ -91,10 +97,9 @@ class Player:
         return chat
 
     def model(self) -> Model:
-        dtype = models.compute_dtype(self.config)
-        if self.run and self._mark:  # With the weights as stored, it repeats the run's own test exactly.
-            return models.restored(self.run, self._mark, self.mesh(), dtype)
-        return models.load_model(self.config.model.name, dtype, mesh=self.mesh())
+        step = self._mark.step if self._mark else "best"
+        dtype = models.acting_dtype(self.config, self.mesh())
+        return models.load_model(self.config.model.name, dtype, step=step, mesh=self.mesh())
 
 
 def warnings(episodes: Sequence[Episode], config: Config) -> Iterator[str]:

@@ -19,7 +19,7 @@ from agent_rl.store.boards import Boards
 from agent_rl.store.checkpoints import Mark
 from agent_rl.store.traces import tracing
 from agent_rl.training import health
-from agent_rl.training.display import Display
+from agent_rl.training.display import Display, score
 from agent_rl.training.evaluation import Result
 from agent_rl.training.learner import learning_rate
 from agent_rl.training.setup import START, Parts, Stage, set_up
@@ -98,9 +98,9 @@ class _Loop:
                 if self.parts.world.tasks["validation"] and (
                     last or (is_method and step % config.eval.every == 0)
                 ):
-                    score = self.validate(mark)
-                    if improved := best is None or score >= best["score"]:
-                        best = {"step": step, "score": score}
+                    rank = self.validate(mark)
+                    if improved := best is None or rank >= best["score"]:
+                        best = {"step": step, "score": rank}
                 stopping = self.sigterm.on_any_host()
                 if last or improved or stopping or step % config.records.checkpoint_every == 0:
                     fitted = self.evaluator.fitted(self.learner.model(), mark)
@@ -141,15 +141,14 @@ class _Loop:
     def validate(self, mark: Mark) -> list[float]:
         """What checkpoints are ranked by."""
         temperatures = [self.config.eval.validation_temperature]
-        result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
+        with self.showing("validation"):
+            result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
         (row,) = self.record(result, mark, "validation")
-        if row["success"] is None:
-            self.display.say(f"Validation at step {mark.step}: no episode could be scored")
-            return [-sys.float_info.max]
-        self.display.say(
-            f"Validation at step {mark.step}: success {row['success']:.0%}, reward {row['reward']:.3f}"
-        )
-        return [row[key] for key in self.evaluator.ranks]
+        self.display.say(f"Validation at step {mark.step}: {score(row)}")
+        return [-sys.float_info.max] if row["success"] is None else [row[key] for key in self.evaluator.ranks]
+
+    def showing(self, split: str) -> contextlib.AbstractContextManager:
+        return self.display.playing(split, self.parts.world.arena)
 
     def needs_test(self, end: Mark) -> bool:
         return bool(
@@ -160,7 +159,9 @@ class _Loop:
         for stage, play in self.evaluator.baselines().items():
             if self.needs_test(mark := Mark(stage, 0)):
                 self.display.say(f"Testing the {stage} alone.")
-                self.record(play("test", self.config.eval.temperatures), mark, "test", trained_steps=0)
+                with self.showing("test"):
+                    result = play("test", self.config.eval.temperatures)
+                self.display.tested(self.record(result, mark, "test", trained_steps=0))
 
     def test(self, chosen: Mark, end: Mark) -> None:
         """Tests the checkpoint `chosen` for the stage that has reached `end`, unless that is on record."""
@@ -172,10 +173,10 @@ class _Loop:
         trainable = None
         if chosen != end:
             trainable = self.checkpoints.restore(chosen, _abstract(self.learner.state))["trainable"]
-        result = self.evaluator.evaluate(
-            self.learner.model(trainable), chosen, "test", self.config.eval.temperatures
-        )
-        self.record(result, chosen, "test", trained_steps=end.step)
+        model, temperatures = self.learner.model(trainable), self.config.eval.temperatures
+        with self.showing("test"):
+            result = self.evaluator.evaluate(model, chosen, "test", temperatures)
+        self.display.tested(self.record(result, chosen, "test", trained_steps=end.step))
 
     def test_rows(self, end: Mark) -> list[Row]:
         return [

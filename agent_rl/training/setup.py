@@ -18,7 +18,7 @@ from agent_rl.skills.skill import Skill, key_of, read_skills
 from agent_rl.skills.writers import make_writer
 from agent_rl.store import boards, storage
 from agent_rl.store.checkpoints import BASE, Checkpoints, Mark
-from agent_rl.store.folder import RunFolder
+from agent_rl.store.folder import RunFolder, is_run
 from agent_rl.training import credit, models
 from agent_rl.training.choosing.setup import Choosing
 from agent_rl.training.choosing.sources import RecordedDecisions
@@ -73,7 +73,8 @@ def set_up(
     if resumed.stage == config.method and resumed.step > config.steps:
         raise UsageError(f"The run in {folder.path} is at step {resumed.step}. Set steps to that or more.")
     mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
-    dtype, objective = models.compute_dtype(config), make_objective(config)
+    dtype = models.run_dtype(folder.path, mesh) if is_run(folder.path) else models.compute_dtype(config)
+    config, objective = models.with_dtype(config, dtype), make_objective(config)
     credit.advantage_function(config.grpo.advantage)
     boards.check_installed(config)
     world = stack.enter_context(contextlib.closing(World(config, env)))
@@ -107,8 +108,8 @@ def set_up(
     if resumed == START:
         learner = Learner(models.new_student(config, described, mesh), config, objective)
     else:
-        learner = Learner(models.restored(folder.path, resumed, mesh, dtype), config, objective)
-    folder.begin(world.digest(), resumed)
+        learner = Learner(models.resumed_student(config, folder.path, resumed, mesh), config, objective)
+    folder.begin(world.digest(), dtype, resumed)
     if resumed == START:
         folder.write(lambda: _copy_description(described, chat, folder.path / "model"))
         if learner.frozen:

@@ -169,6 +169,6 @@ def test_bad_input_is_explained(tmp_path):
     finish(tmp_path, "grpo", "10")
     with pytest.raises(UsageError, match="Did you mean 'grpo'"):
         compare(load_arms([tmp_path]), "gpro")
-    append(tmp_path / "future/config.json", {"format_version": 2, "config": {}})
+    append(tmp_path / "future/config.json", {"format_version": 3, "config": {}})
     with pytest.raises(UsageError, match="Upgrade"):
         load_arms([tmp_path])

@@ -118,7 +118,7 @@ def test_a_failed_restore_leaves_no_reads_running(tmp_path, monkeypatch, caplog,
     ("old", "new", "message"),
     [
         ('"position": 12', '"position": 13', "damaged"),
-        ('"format_version": 1', '"format_version": 2', "Upgrade"),
+        ('"format_version": 2', '"format_version": 3', "Upgrade"),
     ],
 )
 def test_a_state_that_still_parses_is_not_believed(two, old, new, message):

@@ -23,6 +23,7 @@ def test_a_sound_setup_passes_and_leaves_the_folder_as_it_was(tmp_path, capsys):
     config = small.config_file(tmp_path, **MESH)
     assert main(["train", f"--config={config}", f"--workdir={workdir}", "--check"]) == 0
     assert verdicts(capsys) == {
+        "small updates": "SKIP",
         "one step": "PASS",
         "fused and plain attention": "SKIP",
         "sampler and trainer": "PASS",

@@ -8,6 +8,7 @@ from agent_rl.config import SCRATCH, Config
 from agent_rl.decisions.harness import decisions_of
 from agent_rl.episode import Episode
 from agent_rl.rollout.policies import Job
+from agent_rl.training import models
 from agent_rl.training.choosing.chooser import Scorer, stored_calibration
 from agent_rl.training.choosing.evaluation import Examination
 from agent_rl.training.choosing.rig import Rig
@@ -60,18 +61,22 @@ class HarnessPlayer(Player):
         with self.world(*splits) as world, self._rigged(world) as (rig, score):
             ready()
             examination = Examination(rig)
-            rows, played = examination.executor_alone(split, temperatures)
-            rows = [{"actor": "executor", **row} for row in rows]
-            if score:
-                calibration = calibration or examination.calibrate(score)
-                own, played = examination.chooser(score, calibration, split, temperatures, sweep=True)
-                rows += [{"actor": "chooser", **row} for row in own]
+            with self.display.playing(split, world.arena):
+                rows, played = examination.executor_alone(split, temperatures)
+                rows = [{"actor": "executor", **row} for row in rows]
+                if score:
+                    calibration = calibration or examination.calibrate(score)
+                    own, played = examination.chooser(score, calibration, split, temperatures, sweep=True)
+                    rows += [{"actor": "chooser", **row} for row in own]
         return rows, played
 
     @contextlib.contextmanager
     def _rigged(self, world: World) -> Iterator[tuple[Rig, Scorer | None]]:
         with contextlib.ExitStack() as stack:
-            rig, score = Rig(self.config, world, self.mesh(), stack), None
+            config, score = self.config, None
+            if self.policy == "model":  # A local executor computes in the chooser's type, as in training.
+                config = models.with_dtype(config, models.acting_dtype(config, self.mesh()))
+            rig = Rig(config, world, self.mesh(), stack)
             if self.policy == "model":
                 prompts = rig.prompts(self.chat(thinking=False))
                 score = Scorer(self.model(), prompts, self.config.optimizer.pack_tokens)
