@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+LEARNING := build/bench/learning
+PIP := bin/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(VENV)/$(PIP)
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
 # Packages are compiled as they are first imported, and every later process should reuse that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow lint bench bench-shapes
+.PHONY: quickstart test test-slow lint bench bench-shapes bench-learning
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agent-rl train --config=quickstart --workdir=runs/quickstart
@@ -28,6 +30,15 @@ bench: $(VENV)/.installed
 
 bench-shapes: $(VENV)/.installed
 	@$(BIN)/python -m benchmarks.speed.shapes $(ARGS)
+
+bench-learning: $(LEARNING)/.installed
+	@$(LEARNING)/bin/python -m benchmarks.learning $(ARGS)
+
+# It has its own environment, since gem-llm in the tests' one demands another reasoning-gym.
+$(LEARNING)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LEARNING)
+	$(LEARNING)/$(PIP) torch==2.13.0 trl==1.20.0 reasoning-gym==0.1.25 matplotlib --editable .
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'

@@ -14,12 +14,12 @@ from benchmarks.speed.workload import MARK
 
 ROOT = pathlib.Path(__file__).parents[2]
 FOLDER = ROOT / "build" / "bench"
-_SETTINGS = {
+SETTINGS = {
     # No library may ask a metadata server or send telemetry on a benchmark's account.
     "NO_GCE_CHECK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-_KEEP_FREED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+KEEP_FREED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 """agent_rl has glibc do this to save page faults, so the peers may too. Tunix would outgrow 24 GB with it."""
 
 
@@ -69,7 +69,7 @@ def run(name: str, python: os.PathLike | str, module: str, flags: Sequence[str],
     FOLDER.mkdir(parents=True, exist_ok=True)
     path, steps = FOLDER / f"{''.join(c if c.isalnum() else '_' for c in name)}.log", []
     command = [python, "-m", f"benchmarks.speed.{module}", *flags]
-    env = _SETTINGS | ({} if module == "peer_tunix" else _KEEP_FREED_MEMORY) | os.environ | variables
+    env = SETTINGS | ({} if module == "peer_tunix" else KEEP_FREED_MEMORY) | os.environ | variables
     with (
         path.open("w", buffering=1) as log,
         subprocess.Popen(
