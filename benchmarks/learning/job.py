@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import pathlib
+import re
 
 import reasoning_gym
 
@@ -20,12 +21,12 @@ class Job:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: str = "bfloat16"
     seed: int = 0
-    steps: int = 16
+    steps: int = 12
     every: int = 4
     """Steps between greedy evaluations."""
     tasks: int = 4
     group_size: int = 8
-    reply_tokens: int = 16
+    reply_tokens: int = 24
     learning_rate: float = 1e-5
     split: str = "test"
     """The held-out questions. Choose settings on `validation`."""
@@ -56,8 +57,9 @@ def training_questions(job: Job) -> list[dict]:
 
 
 def reward(reply: str, entry: dict) -> float:
-    """reasoning-gym's own: 1 for the bare answer, and a little for a reply that contains it."""
-    return reasoning_gym.get_score_answer_fn(TASK)(reply.strip(), entry)
+    """reasoning-gym's scorer wants a bare answer, so it is given the reply's last number."""
+    numbers = re.findall(r"-?\d+(?:[.,]\d+)*", reply)
+    return float(bool(numbers) and reasoning_gym.get_score_answer_fn(TASK)(numbers[-1], entry) == 1)
 
 
 def read() -> tuple[Job, pathlib.Path]:

@@ -1,7 +1,6 @@
 """The tables and curves. One scorer marks both systems' replies."""
 
 import pathlib
-import re
 
 import matplotlib
 import numpy as np
@@ -18,17 +17,13 @@ Arms = dict[tuple[str, str], list[Result]]
 """Each seed's result, by system and type."""
 
 
-def successes(job: Job, results: list[Result], lenient: bool = False) -> np.ndarray:
-    """[evaluations, seeds, questions]. If `lenient`, any reply counts whose last number is the answer."""
-
-    def solved(reply: str, entry: dict) -> bool:
-        return re.findall(r"-?\d+", reply)[-1:] == [entry["answer"]] if lenient else reward(reply, entry) == 1
-
+def successes(job: Job, results: list[Result]) -> np.ndarray:
+    """[evaluations, seeds, questions]"""
     entries = questions()[job.split]
     return np.array(
         [
             [
-                [solved(*pair) for pair in zip(result.replies[step], entries, strict=True)]
+                [reward(*pair) for pair in zip(result.replies[step], entries, strict=True)]
                 for result in results
             ]
             for step in sorted(results[0].replies)
@@ -63,12 +58,11 @@ def print_tables(job: Job, arms: Arms) -> None:
             *(f"{100 * table.mean():.1f}" for table in tables),
             ", ".join(f"{100 * share:.0f}" for share in tables[-1].mean(axis=1)),
             _estimate(tables[-1] - tables[0]),
-            " to ".join(f"{100 * table.mean():.0f}" for table in successes(job, arms[arm], True)[[0, -1]]),
             f"{seconds(arms[arm])[-1]:.0f}",
         ]
         for arm, tables in solved.items()
     ]
-    print_table(["System", *map(str, counts), "By seed", "Gain", "Last number right", "Seconds"], rows)
+    print_table(["System", *map(str, counts), "By seed", "Gain", "Seconds"], rows)
     rows = []
     for dtype in DTYPES:
         if (OURS, dtype) in solved and (PEER, dtype) in solved:
