@@ -8,14 +8,15 @@ import agent_rl
 def get_config() -> ConfigDict:
     config = agent_rl.default_config()
     config.method = "grpo"  # No teacher beat it in the studies. The keys for skills serve `method=skill_sd`.
-    config.steps = 8
+    config.steps = 12
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", remat="products")
     config.env.name = "desk"
-    config.rollout.update(tasks=4, group_size=8, max_turns=6, max_tokens=320, max_reply_tokens=20)
+    # With fewer tasks or a higher rate, some seeds settle on stopping after an unlock, and never try again.
+    config.rollout.update(tasks=8, group_size=8, max_turns=6, max_tokens=320, max_reply_tokens=20)
     config.warm_start.update(steps=10, learning_rate=5e-5)
     # Like a stronger model's runs, these never show what to do after an error. GRPO has to teach that.
     config.sft.update(batch_size=7, error_free=True, skill_share=0.15)
-    config.optimizer.update(learning_rate=2e-5, pack_tokens=512)
+    config.optimizer.update(learning_rate=1e-5, pack_tokens=512)
     config.teacher.max_hint_tokens = 64
     config.skills.per = "family"
     config.eval.update(every=4, max_validation_tasks=32, max_test_tasks=64)

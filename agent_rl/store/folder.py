@@ -24,6 +24,8 @@ MAY_CHANGE = (
     "endpoint.key_variable", "endpoint.timeout", "endpoint.retries", "endpoint.concurrency",
 )  # fmt: skip
 """Keys, and sections, that change how a run is carried out but not what it is."""
+_RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5)}
+"""What the quickstart preset had in format version 1, and what it has now."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
@@ -66,11 +68,24 @@ def read_config(workdir: epath.Path) -> Config:
     return presets.resolve(read_header(workdir)["config"])
 
 
+def _first_version(header: dict[str, Any]) -> int:
+    return header.get("first_version", header.get("format_version", 1))
+
+
+def as_begun(config: Config, workdir: epath.Path) -> Config:
+    """`config` with the values that its preset had when the run began, so that the same command resumes."""
+    if not (workdir / "config.json").exists() or _first_version(read_header(workdir)) != 1:
+        return config
+    old, new = identity(read_config(workdir)), identity(config)
+    kept = [f"{key}={old[key]}" for key, change in _RETUNED.items() if (old[key], new[key]) == change]
+    return presets.resolve(config, kept)
+
+
 class RunFolder:
     """Nothing is written before `begin`, so a config that fails its checks leaves no folder behind."""
 
     def __init__(self, workdir: epath.PathLike, config: Config):
-        self.path, self._config = storage.absolute(workdir), config
+        self.path, self.config = storage.absolute(workdir), config
         self._lock = locks.Lease(self.path) if storage.is_remote(self.path) else locks.DiskLock(self.path)
         self.earlier_metrics: list[Row] = []
         """The rows from before this process began. Its own are not kept in memory."""
@@ -79,6 +94,7 @@ class RunFolder:
         try:
             hosts.on_first(self._claim)
             self._check_shared()
+            self.config = as_begun(config, self.path)
         except BaseException:
             self.close()
             raise
@@ -118,7 +134,7 @@ class RunFolder:
 
     def log_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
         """Stores episodes with their temperatures. Of all but the tests, only the latest stay."""
-        if self._config.records.keep_episodes or split == "test":
+        if self.config.records.keep_episodes or split == "test":
             self.write(lambda: self._store_episodes(mark, split, episodes))
 
     def _store_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
@@ -126,7 +142,7 @@ class RunFolder:
         rows = ({**place, "temperature": t, **episode.to_record()} for t, episode in episodes)
         _replace_log(EpisodeFile(mark.stage, split, mark.step).path(self.path), rows)
         files = [file for file in episode_files(self.path) if file.split == split] if split != "test" else []
-        for file in files[: -self._config.records.keep_episodes]:
+        for file in files[: -self.config.records.keep_episodes]:
             file.path(self.path).unlink()
 
     def _check_shared(self) -> None:
@@ -146,7 +162,7 @@ class RunFolder:
                     f"The workdir {self.path} holds other files and no run. Choose an empty folder."
                 )
             return
-        old, new = identity(read_config(self.path)), identity(self._config)
+        old, new = identity(read_config(self.path)), identity(as_begun(self.config, self.path))
         changes = [f"{key} was {old[key]!r} and is now {new[key]!r}" for key in new if old[key] != new[key]]
         if changes:
             raise UsageError(
@@ -164,8 +180,11 @@ class RunFolder:
                 f"workdir and go on from its weights with --config.model.name={self.path}."
             )
         versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-        header = {"config": dataclasses.asdict(self._config), "versions": versions, "tasks": tasks}
-        storage.write_document(self.path / "config.json", header | {"dtype": dtype}, RUN_VERSION)
+        first = _first_version(read_header(self.path)) if is_run(self.path) else RUN_VERSION
+        header = {"config": dataclasses.asdict(self.config), "versions": versions, "tasks": tasks}
+        storage.write_document(
+            self.path / "config.json", header | {"dtype": dtype, "first_version": first}, RUN_VERSION
+        )
 
     def _rows_until(self, name: str, mark: Mark) -> list[Row]:
         rows, path = [], self.path / name

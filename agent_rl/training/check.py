@@ -126,7 +126,8 @@ class _Trial:
         share = arriving_share(params)
         rounded = self._learner.model({"params": rounding.policy(params, model.dtype)})
         ids = np.random.default_rng(0).integers(model.architecture.vocab_size, size=8)
-        same = np.array_equal(*(scoring.token_logprobs(one, ids.tolist()) for one in (model, rounded)))
+        trained, expected = (scoring.token_logprobs(one, ids.tolist()) for one in (model, rounded))
+        same = np.array_equal(trained, expected)
         low, high = _ARRIVING
         return low <= share <= high and same, (
             f"{share:.0%} of a small update reaches the {model.dtype} weights (limits {low:.0%} and "

@@ -50,7 +50,8 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None =
             sigterm.listen()
         parts = set_up(config, workdir, env, display, stack)
         sigterm.listen()
-        boards = Boards(parts.folder.path, config, parts.folder.earlier_metrics + parts.folder.evals)
+        folder = parts.folder
+        boards = Boards(folder.path, folder.config, folder.earlier_metrics + folder.evals)
         stack.callback(boards.close)
         with contextlib.suppress(Stopped):
             return _Loop(parts, display, boards, sigterm).run()

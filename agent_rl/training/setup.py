@@ -18,7 +18,7 @@ from agent_rl.skills.skill import Skill, key_of, read_skills
 from agent_rl.skills.writers import make_writer
 from agent_rl.store import boards, storage
 from agent_rl.store.checkpoints import BASE, Checkpoints, Mark
-from agent_rl.store.folder import RunFolder, is_run
+from agent_rl.store.folder import RunFolder, identity, is_run
 from agent_rl.training import credit, models
 from agent_rl.training.choosing.setup import Choosing
 from agent_rl.training.choosing.sources import RecordedDecisions
@@ -68,7 +68,9 @@ def set_up(
 ) -> Parts:
     """What must be closed afterwards goes on `stack`."""
     folder = stack.enter_context(contextlib.closing(RunFolder(workdir, config)))
-    checkpoints = Checkpoints(folder.path)
+    asked, config, checkpoints = identity(config), folder.config, Checkpoints(folder.path)
+    if kept := [f"{key}={value}" for key, value in identity(config).items() if value != asked[key]]:
+        display.say(f"The preset has changed since this run began. The run keeps {' and '.join(kept)}.")
     resumed = [START, *checkpoints.marks()][-1]
     if resumed.stage == config.method and resumed.step > config.steps:
         raise UsageError(f"The run in {folder.path} is at step {resumed.step}. Set steps to that or more.")

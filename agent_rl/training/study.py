@@ -169,7 +169,9 @@ def _is_new(path: epath.Path) -> bool:
 
 
 def _is_finished(config: Config, path: epath.Path) -> bool:
-    if not folder.is_run(path) or folder.read_config(path) != config or not (path / "report.html").exists():
+    if not folder.is_run(path) or not (path / "report.html").exists():
+        return False
+    if folder.read_config(path) != folder.as_begun(config, path):
         return False
     ends = [("base", 0), ("warm_start", config.warm_start.steps), (config.method, config.steps)]
     end = next((end for end in reversed(ends) if end[1]), ends[0])

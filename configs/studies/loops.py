@@ -5,9 +5,8 @@ import agent_rl
 
 def get_config() -> dict:
     base = agent_rl.load_config("quickstart")
-    base.steps, base.warm_start.steps = 6, 8
+    base.steps, base.warm_start.steps, base.rollout.tasks = 6, 8, 4
     base.sft.update(batch_size=8, skill_share=0.0)
-    base.optimizer.learning_rate = 1e-5
     base.eval.update(every=100, max_validation_tasks=64, max_test_tasks=100)
     return {
         "base": base,

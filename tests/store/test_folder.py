@@ -19,7 +19,7 @@ from tests.training import pod
 @contextlib.contextmanager
 def begun(path, resumed=START, tasks="tasks", **changes):
     with contextlib.closing(RunFolder(path, small.config(**changes))) as folder:
-        folder.begin(tasks, resumed)
+        folder.begin(tasks, "float32", resumed)
         yield folder
 
 
@@ -44,7 +44,7 @@ def test_a_second_run_in_the_folder_is_refused_until_the_first_ends(tmp_path):
         with pytest.raises(UsageError, match="Another process is training"):
             RunFolder(tmp_path, small.config())
         with pytest.raises(UsageError, match="Another process is training"):
-            early.begin("tasks", START)
+            early.begin("tasks", "float32", START)
     with begun(tmp_path, Mark("grpo", 1)) as folder:
         assert len(folder.earlier_metrics) == 1
 

@@ -109,7 +109,7 @@ def refusal(action):
 
 def begin(workdir):
     folder = RunFolder(workdir, small.config())
-    folder.begin("tasks", Mark("base", 0))
+    folder.begin("tasks", "float32", Mark("base", 0))
     return folder
 
 locks.RENEW_SECONDS = 0.5

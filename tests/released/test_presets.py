@@ -1,0 +1,57 @@
+"""A folder that a preset began in the released version takes the same command now.
+
+`presets.json` has that version's defaults, and what each preset and each study's arms changed in them.
+"""
+
+import contextlib
+import json
+import pathlib
+
+import pytest
+
+import agent_rl
+from agent_rl import UsageError, presets, studies
+from agent_rl.store.folder import RunFolder, read_config
+from agent_rl.training.setup import START
+from tests import small
+
+RELEASED = json.loads((pathlib.Path(__file__).parent / "presets.json").read_text())
+
+
+def released_folder(path, changes):
+    path.mkdir(exist_ok=True)
+    header = {"format_version": 1, "config": RELEASED["defaults"] | changes, "tasks": "digest"}
+    (path / "config.json").write_text(json.dumps(header))
+    (path / "metrics.jsonl").touch()
+    return presets.resolve(header["config"])
+
+
+@pytest.mark.parametrize("name", RELEASED["presets"])
+def test_a_preset_resumes_its_run_with_the_values_that_it_began_with(name, tmp_path):
+    old = released_folder(tmp_path, RELEASED["presets"][name])
+    now = presets.resolve(name)
+    assert now.steps >= old.steps
+    for _ in range(2):  # The first time upgrades the folder.
+        with contextlib.closing(RunFolder(tmp_path, now)) as folder:
+            folder.begin("digest", "float32", START)
+        assert folder.config == read_config(folder.path) == presets.resolve(old, [f"steps={now.steps}"])
+
+
+@pytest.mark.parametrize("name", RELEASED["studies"])
+def test_a_study_has_the_arms_that_it_had(name):
+    arms = next(iter(studies.resolve(name, "/study").runs.values()))
+    for arm, changes in RELEASED["studies"][name].items():
+        assert arms[arm] == presets.resolve(RELEASED["defaults"] | changes)
+
+
+def test_only_a_run_of_version_1_keeps_its_values_and_it_says_so(tmp_path, capsys):
+    old, new = (small.config(method="grpo", steps=0, optimizer__learning_rate=rate) for rate in (2e-5, 1e-5))
+    agent_rl.train(old, tmp_path)
+    with pytest.raises(UsageError, match="learning_rate was 2e-05 and is now 1e-05"):
+        agent_rl.train(new, tmp_path)
+    header = json.loads((tmp_path / "config.json").read_text())
+    del header["first_version"]
+    (tmp_path / "config.json").write_text(json.dumps(header | {"format_version": 1}))
+    agent_rl.train(presets.resolve(new, ["steps=1"]), tmp_path)
+    assert "The run keeps optimizer.learning_rate=2e-05." in capsys.readouterr().out
+    assert small.rows(tmp_path)[0]["learning_rate"] == pytest.approx(2e-5)
