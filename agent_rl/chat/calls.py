@@ -1,19 +1,20 @@
-"""The tool-call syntaxes that models are trained on: Hermes (Qwen), Llama 3 and Mistral."""
+"""What a tool-call syntax is, and those that write JSON: Hermes (Qwen), Llama 3 and Mistral."""
 
 import abc
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from agent_rl.episode import Action, ToolCall
+from agent_rl.episode import Action, Tool, ToolCall
 
 MAX_CALL_CHARACTERS = 100_000
 _DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks in strings.
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 
 
 class Syntax(abc.ABC):
-    """A way to write calls in a reply."""
+    """A way to write calls of `tools` in a reply. Their schemas must be plain."""
 
     opening: re.Pattern[str]
     """Matches where a call starts."""
@@ -24,6 +25,13 @@ class Syntax(abc.ABC):
     results_need_calls = False
     """Whether its templates refuse a tool result that follows no well-formed call."""
 
+    def __init__(self, tools: Sequence[Tool] = ()):
+        self._functions = [tool.get("function", tool) for tool in tools]
+        self._parameters: dict[str, dict[str, Any]] = {
+            function["name"]: (function.get("parameters") or {}).get("properties") or {}
+            for function in self._functions
+        }
+
     @abc.abstractmethod
     def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
         """The calls that start at `opening`, and where they end. No calls means it is text after all."""
@@ -32,14 +40,16 @@ class Syntax(abc.ABC):
     def spell(self, call: ToolCall) -> str:
         """One call as text."""
 
-    def parse(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
-        """A reply's text without its calls, and the calls."""
+    def parse(
+        self, text: str, counts: Callable[[ToolCall, int], bool] = lambda call, start: True
+    ) -> tuple[str, tuple[ToolCall, ...]]:
+        """A reply's text without its calls, and the calls. One that `counts` turns down stays text."""
         prose: list[str] = []
         calls: list[ToolCall] = []
         kept = position = 0
         while opening := self.opening.search(text, position):
             found, position = self.read(text, opening)
-            if found:
+            if found and counts(found[0], opening.start()):
                 prose.append(text[kept : opening.start()])
                 calls += found
                 kept = position
@@ -61,9 +71,9 @@ class Hermes(Syntax):
     _boundary = re.compile(r"</tool_call>|(?=<tool_call>)|\Z")
 
     def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
-        value, end = _json_at(text, opening.end())
-        if _is_named(value) and (closing := self._closing.match(text, end)):
-            return [_call(value)], closing.end()
+        value, end = json_at(text, opening.end())
+        if (call := _call(value)) and (closing := self._closing.match(text, end)):
+            return [call], closing.end()
         end = next(self._boundary.finditer(text, opening.end())).end()
         return [_malformed(text[opening.start() : end])], end
 
@@ -82,12 +92,14 @@ class Llama(Syntax):
     parallel = False
 
     def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
-        value, end = _json_at(text, opening.end())
+        value, end = json_at(text, opening.end())
         if value is None:
-            end = _find(text, "\n", opening.end())
+            end = find(text, "\n", opening.end())
             return [_malformed(text[opening.start() : end].lstrip("; "))], end
-        if _is_named(value) and (len(value) == 1 or value.keys() & {"parameters", "arguments"}):
-            return [_call(value)], end
+        call = _call(value)
+        if call and (call.name in self._parameters or value.keys() & {"parameters", "arguments"}):
+            # With a description, it is a tool's definition that the reply quotes.
+            return [] if "description" in value else [call], end
         return [], end
 
     def spell(self, call: ToolCall) -> str:
@@ -102,16 +114,17 @@ class MistralList(Syntax):
     results_need_calls = True
 
     def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
-        values, end = _json_at(text, opening.end())
-        if isinstance(values, list) and values and all(map(_is_named, values)):
-            return [_call(value) for value in values], end
+        values, end = json_at(text, opening.end())
+        calls = [call for call in map(_call, values) if call] if isinstance(values, list) else []
+        if calls and len(calls) == len(values):
+            return calls, end
         return self._give_up(text, opening)
 
     def spell(self, call: ToolCall) -> str:
         return f"[TOOL_CALLS][{_as_json(call, 'arguments')}]"
 
     def _give_up(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
-        end = _find(text, "[TOOL_CALLS]", opening.end())
+        end = find(text, "[TOOL_CALLS]", opening.end())
         return [_malformed(text[opening.start() : end])], end
 
 
@@ -123,16 +136,13 @@ class MistralArgs(MistralList):
 
     def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
         if head := self._head.match(text, opening.end()):
-            arguments, end = _json_at(text, head.end())
+            arguments, end = json_at(text, head.end())
             if arguments is not None:
-                return [_call({"name": head[1], "arguments": arguments})], end
+                return [_with_arguments(head[1], arguments)], end
         return self._give_up(text, opening)
 
     def spell(self, call: ToolCall) -> str:
         return f"[TOOL_CALLS]{call.name}[ARGS]{_arguments_text(call)}"
-
-
-NATIVE: Sequence[Syntax] = (Hermes(), MistralList(), MistralArgs(), Llama())
 
 
 def plain_json(value: Any) -> Any:
@@ -142,7 +152,7 @@ def plain_json(value: Any) -> Any:
     return value
 
 
-def _json_at(text: str, start: int) -> tuple[Any, int]:
+def json_at(text: str, start: int) -> tuple[Any, int]:
     """The JSON value at `start` and its end, or None."""
     window = text[start : start + MAX_CALL_CHARACTERS]
     try:
@@ -152,25 +162,33 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
         return None, start
 
 
-def _find(text: str, needle: str, start: int) -> int:
+def find(text: str, needle: str, start: int) -> int:
+    """Where `needle` is, or else the end of `text`."""
     index = text.find(needle, start)
     return len(text) if index < 0 else index
 
 
-def _is_named(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("name"), str)
+def _call(value: Any) -> ToolCall | None:
+    """The call in a JSON value. None if it has no name, or if its arguments may be under an unknown key."""
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+    if not isinstance(value, dict) or not value.get("name") or not isinstance(value["name"], str):
+        return None
+    given = [value[key] for key in _ARGUMENT_KEYS if value.get(key) not in (None, "")]
+    if not given and value.keys() - {"name", "id", "type", *_ARGUMENT_KEYS}:
+        return None
+    return _with_arguments(value["name"], given[0] if given else {})
 
 
-def _call(value: dict[str, Any]) -> ToolCall:
-    arguments = value.get("arguments", value.get("parameters", {}))
+def _with_arguments(name: str, arguments: Any) -> ToolCall:
     if isinstance(arguments, str):  # Some models write them as JSON text, as OpenAI's API does.
-        inner, end = _json_at(arguments, 0)
+        inner, end = json_at(arguments, 0)
         if isinstance(inner, dict) and not arguments[end:].strip():
             arguments = inner
     if isinstance(arguments, dict):
-        return ToolCall(value["name"], arguments)
+        return ToolCall(name, arguments)
     raw = json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(value["name"], error="the arguments are not a JSON object", raw=raw)
+    return ToolCall(name, error="the arguments are not a JSON object", raw=raw)
 
 
 def _malformed(raw: str) -> ToolCall:

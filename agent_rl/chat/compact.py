@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, plain_json
+from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, find, plain_json
 from agent_rl.chat.messages import text_of
 from agent_rl.episode import Action, Message, Tool, ToolCall
+from agent_rl.schemas import plain_tool
 
 _WORD = r"[\w.$-]+"
 _STRING = "|".join(rf"{quote}(?:\\.|.)*?(?:{quote}|$)" for quote in ('"""', "'''", '"', "'"))
@@ -23,13 +24,6 @@ class Compact(Syntax):
 
     opening = re.compile(r"^[ \t]*(\w[\w.-]*)\(", re.MULTILINE)
 
-    def __init__(self, tools: Sequence[Tool]):
-        self._functions = [tool.get("function", tool) for tool in tools]
-        self._parameters = {
-            function["name"]: list((function.get("parameters") or {}).get("properties") or {})
-            for function in self._functions
-        }
-
     def listing(self) -> str:
         """The tools, for the system message."""
         lines = ["Tools:"]
@@ -42,13 +36,13 @@ class Compact(Syntax):
     def spell(self, call: ToolCall) -> str:
         if call.error:
             return f"{call.name}({call.raw}"  # Left open, so that it reads back as malformed.
-        if len(call.arguments) == 1 and list(call.arguments) == self._parameters.get(call.name):
+        if len(call.arguments) == 1 and list(call.arguments) == list(self._parameters.get(call.name, ())):
             return f"{call.name}({_literal(*call.arguments.values())})"
         keywords = (f"{_key(key)}={_literal(value)}" for key, value in call.arguments.items())
         return f"{call.name}({', '.join(keywords)})"
 
     def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
-        name, rest = opening[1], text[opening.end() :].partition("\n")[0]
+        name, rest = opening[1], text[opening.end() : find(text, "\n", opening.end())]
         try:
             call = ToolCall(name, self._arguments(name, rest))
         except ValueError as error:
@@ -63,7 +57,7 @@ class Compact(Syntax):
         except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
             raise ValueError('write the call on one line, with literal values: name(key="value")') from None
         # An unknown tool is the environment's to refuse, so its values get stand-in names.
-        names = self._parameters.get(name, [f"arg{index}" for index in range(len(values))])
+        names = list(self._parameters.get(name, (f"arg{index}" for index in range(len(values)))))
         if len(values) > len(names):
             raise ValueError(f"too many arguments for {name}({', '.join(names)})")
         pairs = [*zip(names, values, strict=False), *keywords]
@@ -74,7 +68,7 @@ class Compact(Syntax):
 
 def compact_texts(messages: Sequence[Message], tools: Sequence[Tool]) -> list[str]:
     """The texts of a conversation as the compact syntax shows them, to train a vocabulary on."""
-    syntax = Compact(tools)
+    syntax = Compact([plain_tool(tool) for tool in tools])
     texts = [syntax.listing()] if tools else []
     for message in messages:
         texts.append(syntax.write(Action.from_message({**message, "content": text_of(message)})))
@@ -140,11 +134,12 @@ def _type(schema: Any) -> str:
         return "|".join(map(_literal, schema.get("enum") or [schema.get("const")]))
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return "|".join(map(_type, options))
-    kind = schema.get("type", "any")
+    kind = schema.get("type", "object" if schema.get("properties") else "any")
     if isinstance(kind, list):
         return "|".join(_type({**schema, "type": one}) for one in kind)
     if kind == "array":
-        return f"[{_type(schema.get('items'))}]"
+        items = schema.get("prefixItems") or schema.get("items")
+        return f"[{', '.join(map(_type, items)) if isinstance(items, list) else _type(items)}]"
     if kind == "object" and schema.get("properties"):
         return f"{{{_fields(schema)}}}"
     return _TYPE_NAMES.get(kind) or str(kind)

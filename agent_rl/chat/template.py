@@ -8,14 +8,12 @@ from typing import Any
 
 import jinja2
 
-from agent_rl.chat import calls
+from agent_rl.chat import calls, replies
 from agent_rl.chat.codec import Codec
 from agent_rl.chat.compact import Compact
 from agent_rl.chat.messages import alternating, results_as_user, role_of, text_of, with_listing
 from agent_rl.episode import Action, Message, Tool, ToolCall
 from agent_rl.errors import UsageError
-
-_THOUGHT_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
 # Llama 3.1's own default. With the real date, a run resumed tomorrow would see other prompts.
 # transformers passes only data to a template, so a macro takes the place of its `strftime_now`.
@@ -41,7 +39,7 @@ class Template:
         self._sources = {name: _FIXED_CLOCK + source for name, source in sources.items()}
         self._variables, self._codec = variables, codec
         self._prompt = self._render([_USER])
-        tags = (pair for pair in _THOUGHT_TAGS.items() if pair[1] in sources["default"])
+        tags = (pair for pair in replies.THOUGHT_TAGS.items() if pair[1] in sources["default"])
         self._think, self._end_think = next(tags, ("", ""))
         self._opens_thought = bool(self._think) and self._prompt.rstrip().endswith(self._think)
         self._check_thinking(variables.get("enable_thinking"))
@@ -53,7 +51,7 @@ class Template:
         self._native = self._find_syntax()
 
     def syntax(self, tools: Sequence[Tool]) -> calls.Syntax:
-        return self._native or Compact(tools)
+        return (self._native or Compact)(tools)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         """The text after which the model writes its next reply."""
@@ -83,10 +81,7 @@ class Template:
 
     def split_thought(self, reply: str) -> tuple[str | None, str]:
         """A reply's reasoning, or None if it opens no thought, and the rest."""
-        if not self._opens_thought and not (self._think and reply.lstrip().startswith(self._think)):
-            return None, reply
-        reasoning, _, rest = reply.lstrip().removeprefix(self._think).partition(self._end_think)
-        return reasoning.strip(), rest
+        return replies.split_thought(reply, self._think, self._opens_thought)
 
     def holds_thought(self, text: str) -> bool:
         return bool(self._think) and self._end_think in text
@@ -148,13 +143,13 @@ class Template:
             )
         return max(ends, key=len)
 
-    def _find_syntax(self) -> calls.Syntax | None:
+    def _find_syntax(self) -> type[calls.Syntax] | None:
         """The syntax that reads back a call as the template writes it, if the template lists tools."""
         call = {"role": "assistant", "content": "", "tool_calls": [_native_call(_CALL, _call_id(None))]}
         prompt, whole = self._try([_USER], [_TOOL]), self._try([_USER, call], [_TOOL], prompt=False)
         text = whole[len(os.path.commonprefix([whole, prompt])) :].partition(self.end)[0]
         text = self.split_thought(text)[1] if self.holds_thought(text) else text
-        fitting = (syntax for syntax in calls.NATIVE if syntax.parse(text) == ("", (_CALL,)))
+        fitting = (syntax for syntax in replies.NATIVE if syntax().parse(text) == ("", (_CALL,)))
         return next(fitting, None) if _CALL.name in prompt else None
 
     def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:

@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_rl.chat import compact_texts
-from agent_rl.chat.calls import MAX_CALL_CHARACTERS, NATIVE, Hermes, Llama, MistralArgs, MistralList
+from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Hermes, Llama, MistralArgs, MistralList
 from agent_rl.chat.compact import Compact
 from agent_rl.episode import Action, ToolCall
 from tests.chat.families import FIND, REFUND, TOOLS, assistant, results, tool, user
 
 COMPACT = Compact(TOOLS)
+NATIVE = [Hermes(), MistralList(), MistralArgs(), Llama()]
 every_syntax = pytest.mark.parametrize("syntax", [*NATIVE, COMPACT], ids=lambda syntax: type(syntax).__name__)
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
