@@ -124,6 +124,7 @@ class SftConfig:
     """Supervised training, as the method `sft` or as the warm start."""
 
     data: str | None = key(None, "A file or folder of episodes; unset asks the environment's expert.")
+    format: str | None = key(None, "The format of the logs in `data`; unset goes by their shape.")
     batch_size: int = key(16, "Episodes in a step.", least=1)
     error_free: bool = key(False, "Use only episodes in which no action met an error.")
     skill_share: float = key(

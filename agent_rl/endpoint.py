@@ -9,11 +9,11 @@ import random
 import re
 import threading
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agent_rl.analysis.formats import to_episode
 from agent_rl.config import EndpointConfig
+from agent_rl.data.logs.chat import to_episode
 from agent_rl.episode import Action, Message, Tool
 from agent_rl.errors import UsageError, missing_extra
 from agent_rl.text import storable
@@ -25,6 +25,15 @@ _OVERFLOW = re.compile(
     r"context.(length|size|window)|max(imum)?.(\w+.)?len|maximum number of tokens|prompt is too long", re.I
 )
 _SHOWN_CHARS = 300
+_PLAIN_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+"""How a local model samples. For what a request leaves out, vLLM and SGLang take the model's own setting."""
+_EXTENSIONS = ("top_k", "min_p", "repetition_penalty")
+"""Those that are not in OpenAI's API."""
+_UNKNOWN_FIELD = re.compile(
+    r"(unknown|unrecognized|unexpected|extra)\W+(\w+\W+)?(param|arg|field|input|key)", re.I
+)
+_WHOLE = ("", "stop", "tool_calls", "tool_call", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use", "complete")  # fmt: skip
+_CUT = ("length", "max_tokens", "model_length")
 
 
 class EndpointError(Exception):
@@ -87,13 +96,22 @@ class Endpoint:
         tools: Sequence[Tool] = (),
         stop: Sequence[str] = (),
         top_logprobs: int = 0,
+        must_call: bool | str = False,
+        template: Mapping[str, Any] | None = None,
     ) -> concurrent.futures.Future[Reply]:
         """Starts a request. Its future gives a `Reply`, or raises `EndpointError`."""
         request = {"messages": [_acceptable(message) for message in messages], "max_tokens": max_tokens}
         request |= {"model": self._config.model, "temperature": temperature, "seed": seed % 2**31}
         request |= {name: list(value) for name, value in (("tools", tools), ("stop", stop)) if value}
         request |= {"logprobs": True, "top_logprobs": top_logprobs} if top_logprobs else {}
-        return asyncio.run_coroutine_threadsafe(self._complete(request), self._loop)
+        if must_call:
+            named = {"type": "function", "function": {"name": must_call}}
+            request["tool_choice"] = "required" if must_call is True else named
+        variables = dict(template or {})
+        if "reasoning_effort" in variables:
+            request["reasoning_effort"] = variables.pop("reasoning_effort")
+        request |= {"chat_template_kwargs": variables} if variables else {}
+        return asyncio.run_coroutine_threadsafe(self._complete(request | _PLAIN_SAMPLING), self._loop)
 
     def check(self) -> None:
         """A wrong address, key or model shows after one request, and not after those of every episode."""
@@ -122,21 +140,26 @@ class Endpoint:
             tries += 1
             try:
                 async with self._slots:
-                    return await self._ask(request)
+                    return await self._ask(request, self._spellings)
             except _Passing as fault:
                 if tries > self._config.retries:
                     raise EndpointError(f"{fault} (try {tries} of {tries})") from None
                 backoff = FIRST_WAIT * 2 ** min(tries - 1, 10) * random.uniform(0.75, 1.25)
                 await asyncio.sleep(min(fault.wait or backoff, LONGEST_WAIT))
 
-    async def _ask(self, request: dict[str, Any]) -> Reply:
+    async def _ask(self, request: dict[str, Any], spellings: Mapping[str, str | None]) -> Reply:
+        """Spellings that lead to a reply are kept for all later requests."""
         import openai
 
         config = self._config
-        sent = {new: value for key, value in request.items() if (new := self._spellings.get(key, key))}
+        sent = {new: value for key, value in request.items() if (new := spellings.get(key, key))}
+        extra = {key: value for key, value in sent.items() if key in (*_EXTENSIONS, "chat_template_kwargs")}
+        known = {key: value for key, value in sent.items() if key not in extra}
         try:
             async with asyncio.timeout(config.timeout):
-                response = await self._client.chat.completions.with_raw_response.create(**sent)
+                response = await self._client.chat.completions.with_raw_response.create(
+                    **known, extra_body=extra
+                )
         except TimeoutError:
             raise _Passing(
                 f"{config.url} gave no reply within endpoint.timeout={config.timeout:g} s"
@@ -145,23 +168,21 @@ class Endpoint:
             cause = self._shown(str(error.__cause__ or "") or error.message)
             raise _Passing(f"cannot reach {config.url}: {cause}") from None
         except openai.APIStatusError as error:
-            if error.status_code in (400, 422) and self._respell(sent, error.response.text):
-                return await self._ask(request)
+            if error.status_code in (400, 422) and (more := _respelled(sent, error.response.text)):
+                return await self._ask(request, {**spellings, **more})
             raise self._refusal(error.response) from None
+        self._spellings.update(spellings)
         try:
-            return _reply(response.text)
+            choice = json.loads(storable(json.dumps(json.loads(response.text), ensure_ascii=False)))[
+                "choices"
+            ][0]
+            reason = str(choice.get("finish_reason") or "").lower()
+            if reason not in (*_WHOLE, *_CUT):  # The server broke the reply off, so it is not the model's.
+                fault = EndpointError if "filter" in reason else _Passing
+                raise fault(f"{config.url} ended its reply with finish_reason {self._shown(reason)!r}")
+            return _reply(choice, reason in _CUT)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise _Passing(f"{config.url} gave no chat completion: {self._shown(response.text)!r}") from None
-
-    def _respell(self, sent: dict[str, Any], complaint: str) -> bool:
-        """Servers differ on two parameters. What one refuses is changed for all later requests."""
-        if "max_tokens" in sent and "max_completion_tokens" in complaint and not _OVERFLOW.search(complaint):
-            self._spellings["max_tokens"] = "max_completion_tokens"
-        elif "seed" in sent and re.search(r"\bseed\b", complaint):
-            self._spellings["seed"] = None
-        else:
-            return False
-        return True
 
     def _refusal(self, response: Any) -> EndpointError:
         status, config = response.status_code, self._config
@@ -183,6 +204,20 @@ class Endpoint:
         """Some servers echo the key, and errors are stored with episodes."""
         text = text.replace(self._key, "[key]") if self._key else text
         return "".join(filter(str.isprintable, " ".join(text.split())[:_SHOWN_CHARS]))
+
+
+def _respelled(sent: Mapping[str, Any], complaint: str) -> dict[str, str | None]:
+    """Another name, or None, for each parameter that the complaint is about and that servers differ on."""
+    if _OVERFLOW.search(complaint):
+        return {}
+    if "max_tokens" in sent and "max_completion_tokens" in complaint:
+        return {"max_tokens": "max_completion_tokens"}
+    named = [
+        name for name in ("seed", *_PLAIN_SAMPLING) if name in sent and re.search(rf"\b{name}\b", complaint)
+    ]
+    if not named and _UNKNOWN_FIELD.search(complaint):
+        named = [name for name in _EXTENSIONS if name in sent]
+    return dict.fromkeys(named)
 
 
 def _check_address(config: EndpointConfig) -> None:
@@ -219,16 +254,12 @@ def _acceptable(message: Message) -> Message:
     return {**message, "tool_calls": calls}
 
 
-def _reply(body: str) -> Reply:
-    choice = json.loads(storable(json.dumps(json.loads(body), ensure_ascii=False)))["choices"][0]
-    message = {
-        "reasoning_content": choice["message"].get("reasoning"),
-        **choice["message"],
-        "role": "assistant",
-    }
+def _reply(choice: dict[str, Any], truncated: bool) -> Reply:
+    reasoning = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")
+    message = {**choice["message"], "reasoning_content": reasoning, "role": "assistant"}
     (message,) = to_episode([message], "").messages  # It knows the forms that content and calls take.
     tokens = (choice.get("logprobs") or {}).get("content") or [{}]
     top = tuple(
         (str(one["token"]), min(0.0, float(one["logprob"]))) for one in tokens[0].get("top_logprobs") or ()
     )
-    return Reply(Action.from_message(message), choice.get("finish_reason") == "length", top)
+    return Reply(Action.from_message(message), truncated, top)

@@ -16,9 +16,9 @@ import safetensors.numpy
 from etils import epath
 
 from agent_rl import UsageError, files, presets, studies
-from agent_rl.analysis.logs import read_episodes
 from agent_rl.analysis.report import write_report
 from agent_rl.chat import Chat
+from agent_rl.data.logs.reader import read_episodes
 from agent_rl.envs.sokoban import Sokoban
 from agent_rl.envs.tasks import load_tasks
 from agent_rl.model import read_architecture

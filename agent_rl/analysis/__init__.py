@@ -1,1 +1,1 @@
-"""Evaluation statistics, loop detection, log readers and the report. Nothing here imports JAX."""
+"""Evaluation statistics, loop detection and the report. Nothing here imports JAX."""

@@ -5,8 +5,8 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 
-from agent_rl.analysis.logs import Position
 from agent_rl.analysis.loops import find_loops
+from agent_rl.data.logs.shapes import Position
 from agent_rl.episode import Episode, Task
 from agent_rl.versions import stamped
 

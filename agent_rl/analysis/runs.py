@@ -9,8 +9,8 @@ from typing import Any
 from etils import epath
 
 from agent_rl import files
-from agent_rl.analysis.formats import to_episode
-from agent_rl.analysis.json_stream import read_records
+from agent_rl.data.json_stream import read_records
+from agent_rl.data.logs import own
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.versions import FORMAT_VERSION, RUN_VERSION, check_version
@@ -90,7 +90,7 @@ class Run:
         path = file.path(self.folder)
         for line, record in read_records(path, self.faults.append) if path.exists() else ():
             try:
-                episode = to_episode(record, default_id=str(line))
+                episode = own.read(record)
                 temperature = number(record.get("temperature"))
             except (ValueError, AttributeError) as error:
                 self.faults.append(f"{path}:{line}: {error}")

@@ -12,9 +12,9 @@ from typing import Any
 from absl import flags as absl_flags
 from etils import epath
 
-from agent_rl.analysis.logs import read_episodes
 from agent_rl.analysis.loops import count_loops
 from agent_rl.analysis.mistakes import Cutter
+from agent_rl.data.logs.reader import read_episodes
 from agent_rl.errors import UsageError
 from agent_rl.versions import stamped
 

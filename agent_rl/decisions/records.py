@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from etils import epath
 
-from agent_rl.analysis.json_stream import read_records
+from agent_rl.data.json_stream import read_records
 from agent_rl.decisions.menu import WHICH_TOOL, spelled
 from agent_rl.episode import Actor, Decision
 from agent_rl.errors import UsageError

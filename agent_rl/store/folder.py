@@ -9,9 +9,9 @@ from typing import Any
 from etils import epath
 
 from agent_rl import hosts, presets
-from agent_rl.analysis.json_stream import read_records
 from agent_rl.analysis.runs import EpisodeFile, Row, episode_files, is_run
 from agent_rl.config import Config
+from agent_rl.data.json_stream import read_records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.store import locks, storage

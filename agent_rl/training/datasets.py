@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from agent_rl.analysis.formats import MESSAGE_KEYS, to_episode
-from agent_rl.analysis.json_stream import OnBadLine
-from agent_rl.analysis.logs import read_episodes
+from agent_rl.data.json_stream import OnBadLine
+from agent_rl.data.logs.chat import MESSAGE_KEYS, to_episode
+from agent_rl.data.logs.reader import read_episodes
 from agent_rl.envs.faults import describe
 from agent_rl.envs.tasks import plain, tfds_rows
 from agent_rl.episode import Episode
@@ -57,10 +57,10 @@ def write_lines(path: epath.Path, lines: Iterable[str]) -> None:
             os.replace(partial, path)
 
 
-def read(name: str, on_bad_line: OnBadLine) -> Iterator[Episode]:
+def read(name: str, on_bad_line: OnBadLine, format: str | None = None) -> Iterator[Episode]:
     """The episodes of a file or folder of logs, or of `tfds:NAME[:SPLIT]`."""
     if not name.startswith(_TFDS):
-        yield from read_episodes(name, on_bad_line)
+        yield from read_episodes(name, on_bad_line, format)
         return
     try:
         for number, row in enumerate(tfds_rows(name.removeprefix(_TFDS), "train"), 1):

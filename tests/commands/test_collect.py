@@ -6,8 +6,8 @@ import textwrap
 import pytest
 
 from agent_rl import Action
-from agent_rl.analysis.logs import read_episodes
 from agent_rl.commands import main
+from agent_rl.data.logs.reader import read_episodes
 from tests import small
 from tests.envs.test_tasks import OFFLINE
 from tests.fake_endpoint import FakeEndpoint, completion

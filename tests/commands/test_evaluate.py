@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from agent_rl.analysis.logs import read_episodes
 from agent_rl.commands import main
+from agent_rl.data.logs.reader import read_episodes
 from tests import small
 from tests.fake_endpoint import FakeEndpoint, completion
 

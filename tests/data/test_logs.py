@@ -9,9 +9,10 @@ import tracemalloc
 
 import pytest
 
-from agent_rl.analysis import json_stream, logs
-from agent_rl.analysis.logs import read_episodes
 from agent_rl.commands import main
+from agent_rl.data import json_stream
+from agent_rl.data.logs import chat
+from agent_rl.data.logs.reader import read_episodes
 from agent_rl.errors import UsageError
 from tests.analysis.made_up import append, episode, write_run
 from tests.damage import damage
@@ -225,7 +226,7 @@ def test_limits(read, monkeypatch):
     assert (len(episodes), faults) == (1, ["1: longer than the limit of 2,000 characters"])
     with pytest.raises(UsageError, match="The first 1,000 lines"):
         read("a,b\n" * 5000)
-    monkeypatch.setattr(logs, "MAX_LOOSE_MESSAGES", 5)
+    monkeypatch.setattr(chat, "MAX_EVENTS", 5)
     with pytest.raises(UsageError, match="more than 5 messages"):
         read(lines(openai()["messages"]))
 

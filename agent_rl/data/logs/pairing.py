@@ -1,0 +1,170 @@
+"""Matches each result with the call that it was meant for: by id, else by name, else by order."""
+
+import dataclasses
+import re
+from typing import Any
+
+from agent_rl.episode import Message
+
+_TAGGED_RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>|\Z)", re.DOTALL)
+
+
+@dataclasses.dataclass(slots=True)
+class _Exchange:
+    """A reply, and the messages up to the next one."""
+
+    reply: Message | None
+    calls: list[dict[str, Any]]
+    after: list[Message]
+    results: dict[int, str]
+    """By the index of their call."""
+
+
+def paired(messages: list[Message]) -> list[Message]:
+    """The conversation with this library's call ids, which every chat template accepts.
+
+    Templates pair results with calls by their order, so each reply is followed by its results in that order.
+    """
+    exchanges = [_Exchange(None, [], [], {})]
+    for message in messages:
+        last = exchanges[-1]
+        if message["role"] == "assistant":
+            exchanges.append(_Exchange(message, message.get("tool_calls") or [], [], {}))
+        elif last.calls and message["content"].lstrip().startswith("<tool_response>"):
+            last.after += _untagged(message)
+        else:
+            last.after.append(message)
+    done: list[_Exchange] = []
+    waiting: dict[str, tuple[_Exchange, int]] = {}
+    for exchange in exchanges:
+        if exchange.after and len(done) > 1 and not (done[-1].after or done[-1].results):
+            _join_split_reply(done, exchange)
+        if exchange.calls or exchange.after:
+            _match(exchange, waiting)
+        done.append(exchange)
+    return _flat(done)
+
+
+def _untagged(message: Message) -> list[Message]:
+    """The results in a message that holds them as a Hermes template writes them."""
+    parts = _TAGGED_RESULT.split(message["content"])
+    known = message if len(parts) == 3 else {}
+    results = [
+        {
+            "role": "tool",
+            "tool_call_id": known.get("tool_call_id"),
+            "content": text.strip(),
+            "name": known.get("name"),
+        }
+        for text in parts[1::2]
+    ]
+    rest = "".join(parts[::2]).strip()
+    return [*results, {"role": "user", "content": rest}] if rest else results
+
+
+def _join_split_reply(done: list[_Exchange], exchange: _Exchange) -> None:
+    """Replies in a row are one reply with parallel calls, if the results after them answer them all."""
+    results = [message for message in exchange.after if message["role"] == "tool"]
+    ids = {_id(result["tool_call_id"]) for result in results} - {""}
+    ids -= {_id(call["id"]) for call in exchange.calls}
+    parts, calls = [exchange], len(exchange.calls)
+    while (earlier := done[-1]).calls and not (earlier.after or earlier.results):
+        named = {_id(call["id"]) for call in earlier.calls} - {""}
+        if not (ids & named if ids and named else len(results) > calls > 0):
+            break
+        parts.append(done.pop())
+        calls += len(earlier.calls)
+    if len(parts) == 1:
+        return
+    replies = [part.reply for part in reversed(parts) if part.reply]
+    reply: Message = {"role": "assistant", "content": ""}
+    for key in ("content", "reasoning_content"):
+        if text := "\n".join(one[key] for one in replies if one.get(key)):
+            reply[key] = text
+    reply["tool_calls"] = exchange.calls = [call for part in reversed(parts) for call in part.calls]
+    exchange.reply = reply | {"weight": 0} if any("weight" in one for one in replies) else reply
+
+
+def _id(logged: Any) -> str:
+    return "" if logged is None else str(logged)
+
+
+def _match(exchange: _Exchange, waiting: dict[str, tuple[_Exchange, int]]) -> None:
+    """Moves the results out of `after`. `waiting` has the calls of earlier replies that are still open."""
+    calls, results = exchange.calls, exchange.results
+    if len(calls) == 1 == len(exchange.after):  # Nearly always.
+        only = exchange.after[0]
+        if only["role"] == "tool" and only["tool_call_id"] == calls[0]["id"] and not only["name"]:
+            results[0], exchange.after = only["content"], []
+            return
+    places: dict[str, list[int]] = {}
+    for index, call in enumerate(calls):
+        if logged := _id(call["id"]):
+            places.setdefault(logged, []).append(index)
+    rest = []
+    for message in exchange.after:
+        logged = _id(message.get("tool_call_id"))
+        if logged in places and _place(exchange, places[logged], message):
+            continue
+        if logged in places:  # The call has answered in several parts.
+            results[places[logged][-1]] += "\n" + message["content"]
+        elif logged in waiting:
+            earlier, index = waiting.pop(logged)
+            earlier.results[index] = message["content"]
+        else:
+            rest.append(message)
+    exchange.after = _match_without_ids(exchange, rest) if rest else rest
+    if len(results) < len(calls):
+        waiting.update(
+            {key: (exchange, i) for key, found in places.items() for i in found if i not in results}
+        )
+
+
+def _place(exchange: _Exchange, among: list[int], result: Message) -> bool:
+    """Gives a result to the first open call among these, and to one of its own name if there is one."""
+    free = [index for index in among if index not in exchange.results]
+    if len(free) > 1:
+        free = [i for i in free if exchange.calls[i]["function"]["name"] == result["name"]] or free
+    if free:
+        exchange.results[free[0]] = result["content"]
+    return bool(free)
+
+
+def _match_without_ids(exchange: _Exchange, messages: list[Message]) -> list[Message]:
+    """The messages that answer no call. A result among them answers an action in plain text."""
+    calls, rest = exchange.calls, []
+    names = [call["function"]["name"] for call in calls]
+    for message in messages:
+        name = message.get("name")
+        if not (name and _place(exchange, [i for i, known in enumerate(names) if known == name], message)):
+            rest.append(message)
+    others = []
+    for message in rest:
+        if message["role"] != "tool":
+            others.append(message)
+            continue
+        free = [index for index in range(len(calls)) if index not in exchange.results]
+        if not free:
+            others.append({"role": "user", "content": message["content"]})
+        elif len(calls) > 1 and _id(message["tool_call_id"]) and _id(calls[free[0]]["id"]):
+            raise ValueError(f"a result is for the call {message['tool_call_id']!r:.40}, which was not made")
+        elif len(calls) > 1 and message["name"] and names[free[0]]:
+            raise ValueError(f"a result is from {message['name']!r:.40}, and no such call is open")
+        else:
+            exchange.results[free[0]] = message["content"]
+    return others
+
+
+def _flat(exchanges: list[_Exchange]) -> list[Message]:
+    messages = []
+    for turn, exchange in enumerate(exchanges, start=-1):
+        if exchange.reply:
+            messages.append(exchange.reply)
+        last = max(exchange.results) if exchange.results else -1
+        for index, call in enumerate(exchange.calls):
+            call["id"] = f"c{turn:05d}{index:03d}"
+            if index <= last:  # An empty result keeps the later ones in their places.
+                text = exchange.results.get(index, "")
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+        messages += exchange.after
+    return messages

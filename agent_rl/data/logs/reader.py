@@ -1,0 +1,66 @@
+"""Reads episodes from any agent's logs, one at a time."""
+
+from collections.abc import Iterator
+
+from etils import epath
+
+from agent_rl import files
+from agent_rl.data.json_stream import OnBadLine, read_records
+from agent_rl.data.logs.shapes import Shapes
+from agent_rl.episode import Episode
+from agent_rl.errors import UsageError
+
+MAX_BAD_LINES_AT_START = 1000
+_SUFFIXES = (".jsonl", ".json", ".ndjson", ".traj")
+
+
+def read_episodes(
+    path: epath.PathLike, on_bad_line: OnBadLine, format: str | None = None
+) -> Iterator[Episode]:
+    """The episodes in a file, in the files under a folder, or in a run folder.
+
+    What cannot be read is skipped, and `on_bad_line` gets a message that names its file, line and fault.
+    Input without a single episode raises `UsageError`.
+    """
+    path = epath.Path(path).expanduser()
+    shapes = Shapes(format)
+    faults: list[str] = []
+    found = False
+
+    def skip(message: str) -> None:
+        on_bad_line(message)
+        if not found:
+            faults.append(message)
+            if len(faults) == MAX_BAD_LINES_AT_START:
+                raise _no_episodes(f"The first {len(faults):,} lines of {path} hold", faults)
+
+    if not path.exists():
+        raise UsageError(f"There is no file or folder {path}. Check the path.")
+    for file in _files(path) if path.is_dir() else [path]:
+        name = str(file).removeprefix(f"{path}/") if file != path else file.name
+        for position, episode in shapes.episodes(read_records(file, skip), name):
+            if isinstance(episode, str):
+                skip(f"{file}:{position}: {episode}")
+            else:
+                found = True
+                yield episode
+    if not found:
+        raise _no_episodes(f"{path} holds", faults)
+
+
+def _no_episodes(subject: str, faults: list[str]) -> UsageError:
+    first = f" The first fault is {faults[0]}." if faults else ""
+    return UsageError(
+        f"{subject} no episodes.{first} Give JSON Lines or a JSON array of conversations in OpenAI, "
+        f"Anthropic or ShareGPT form, or a folder of {', '.join(_SUFFIXES)} files."
+    )
+
+
+def _files(folder: epath.Path) -> Iterator[epath.Path]:
+    paths = files.walk(folder, _episodes_of_a_run)
+    return (path for path in paths if path.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
+
+
+def _episodes_of_a_run(folder: epath.Path) -> epath.Path:
+    is_run = (folder / "config.json").exists() and (folder / "episodes").is_dir()
+    return folder / "episodes" if is_run else folder
