@@ -1,7 +1,7 @@
-"""Usage: agent-rl loops FILE... [--json] [--tasks-out=FILE.jsonl]
+"""Usage: agent-rl loops FILE... [--json] [--format=NAME] [--tasks-out=FILE.jsonl]
 
-Finds loops in any agent's logs: OpenAI chat, Anthropic content blocks, ShareGPT or agent_rl's episodes, as
-JSON Lines or a JSON array, gzipped or not. FILE may be a folder of logs, or a run folder.
+Finds loops in any agent's logs, saved as JSON Lines or JSON, gzipped or not, or as Parquet. FILE may be a
+folder of logs, or a run folder.
 """
 
 import json
@@ -15,6 +15,7 @@ from etils import epath
 from agent_rl.analysis.loops import count_loops
 from agent_rl.analysis.mistakes import Cutter
 from agent_rl.data.logs.reader import read_episodes
+from agent_rl.data.logs.shapes import format_names
 from agent_rl.errors import UsageError
 from agent_rl.versions import stamped
 
@@ -23,6 +24,12 @@ MAX_NAMED_LINES = 100
 
 def define(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=flags)
+    absl_flags.DEFINE_string(
+        "format",
+        None,
+        f"The logs' format, if not the one that their shape suggests: {', '.join(format_names())}.",
+        flag_values=flags,
+    )
     absl_flags.DEFINE_bool(
         "same-observation",
         False,
@@ -53,7 +60,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         elif bad_lines == MAX_NAMED_LINES + 1:
             print("Further bad lines are only counted.", file=sys.stderr)
 
-    episodes = (episode for path in arguments for episode in read_episodes(path, skip))
+    episodes = (episode for path in arguments for episode in read_episodes(path, skip, flags.format))
     same_observation = bool(flags["same-observation"].value)
     cutter = Cutter(same_observation)
     counts = count_loops(cutter.watch(episodes) if out else episodes, same_observation=same_observation)

@@ -1,4 +1,4 @@
-"""Files of decisions: JSON Lines with the fields of `Decision`."""
+"""Files of decisions: JSON Lines or Parquet with the fields of `Decision`."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from etils import epath
 
-from agent_rl.data.json_stream import read_records
+from agent_rl.data import records
 from agent_rl.decisions.menu import WHICH_TOOL, spelled
 from agent_rl.episode import Actor, Decision
 from agent_rl.errors import UsageError
@@ -39,7 +39,7 @@ def read(name: epath.PathLike, needs: Iterable[str] = ("gold",)) -> list[Decisio
         raise UsageError(f"{message}. Mend or delete that record.")
 
     decisions = []
-    for line, record in read_records(path, refuse):
+    for line, record in records.read(path, refuse):
         try:
             decisions.append(_parse(record, needs))
         except UsageError as error:
@@ -107,6 +107,7 @@ def _parse(record: Any, needs: Iterable[str]) -> Decision:
 def _probabilities(name: str, values: Any, options: list[str]) -> list[float]:
     """From a list in the options' order, or from an object in which an absent option has 0."""
     if isinstance(values, Mapping):
+        values = {key: value for key, value in values.items() if value is not None}  # Arrow adds nulls.
         if stray := [key for key in values if key not in options]:
             raise ValueError(f"{name} has a probability for {stray[0]!r:.80}, which is not among its options")
         values = [values.get(option, 0) for option in options]

@@ -1,11 +1,14 @@
-"""Reads rows from JSON Lines, JSON, CSV and TSV files, as people and spreadsheets save them."""
+"""Reads rows from JSON Lines, JSON, Parquet, CSV and TSV files, as people and spreadsheets save them."""
 
 import codecs
 import csv
+import datetime
+import decimal
 import io
 import itertools
 import json
 import logging
+import math
 import re
 import statistics
 from collections.abc import Iterator
@@ -14,9 +17,10 @@ from typing import Any, TypeVar
 from etils import epath
 
 from agent_rl import files
+from agent_rl.data import parquet
 from agent_rl.errors import UsageError
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", parquet.SUFFIX)
 MAX_BYTES = 1024 * files.MIB
 MAX_TASKS = 1_000_000
 
@@ -102,15 +106,41 @@ def _json_rows(text: str, path: epath.Path) -> list[PlacedRow]:
     return rows
 
 
+def _parquet_rows(path: epath.Path) -> list[PlacedRow]:
+    files.check_size(path, MAX_BYTES, "Use a part of it.")
+    try:
+        rows = _listed(parquet.read_rows(path), path)
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}.") from None
+    for row in rows:
+        row.pop("__index_level_0__", None)  # The row number that pandas writes.
+    return [(f"{path}, row {number}", _as_json(row)) for number, row in enumerate(rows, 1)]
+
+
+def _as_json(value: Any) -> Any:
+    """Dates and decimals become text, and NaN a blank."""
+    if isinstance(value, dict):
+        return {key: _as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        return str(value)
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 def _trim(cell: str) -> str:
     """A cell of several lines, such as code or a board, keeps its indentation."""
     return cell if "\n" in cell.strip() else cell.strip().removeprefix("\ufeff")
 
 
-def _lines(text: str, delimiter: str, path: epath.Path) -> Iterator[_Line]:
+def _lines(text: str, delimiter: str, path: epath.Path, quote: str | None = '"') -> Iterator[_Line]:
     """The lines that are not blank, with their cells trimmed."""
     # The strict reader refuses an unclosed quote, but also the harmless space in `"a" , b`.
-    reader = csv.reader(io.StringIO(f"{text}\n\0"), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(f"{text}\n\0"), delimiter=delimiter, quotechar=quote, skipinitialspace=True
+    )
     number = 1
     for cells in reader:
         if cells == ["\0"]:
@@ -122,11 +152,32 @@ def _lines(text: str, delimiter: str, path: epath.Path) -> Iterator[_Line]:
         number = reader.line_num + 1
 
 
-def _fit(text: str, delimiter: str, path: epath.Path) -> tuple[float, int]:
+def _stray_quote(text: str, delimiter: str) -> int | None:
+    """The first line below any title with a cell that starts with a quotation mark, yet is not a quoted one."""
+    d = re.escape(delimiter)
+    title = rf'(?:[^{d}"\n]*+(?:"[^{d}"\n]*+"[^{d}"\n]*+)*+\n)*+(?=[^\n]*{d})'
+    cell = rf'(?: *+"(?:[^"]++|"")*+"[^\S{d}\n]*+|(?! *")[^{d}\n]*+)'
+    end = re.match(rf"(?:{title})?+(?:{cell}(?:[{d}\n]|\Z))*+", text).end()  # type: ignore[union-attr]
+    return text.count("\n", 0, end) + 1 if end < len(text) else None
+
+
+def _check_quoted_rows(text: str, lines: list[_Line], path: epath.Path) -> None:
+    """In TSV, two quotation marks that are only text can make one cell of several whole rows."""
+    written = text.split("\n")
+    for number, cells in lines:
+        spanned = written[number - 1 : number + sum(cell.count("\n") for cell in cells)]
+        if len(spanned) > 1 < len(cells) and all(line.count("\t") == len(cells) - 1 for line in spanned):
+            raise UsageError(
+                f"{path}, line {number}: a quotation mark opens a cell that takes in the next rows. "
+                "Save the tasks as CSV or JSON Lines."
+            )
+
+
+def _fit(text: str, delimiter: str, path: epath.Path, quote: str | None = '"') -> tuple[float, int]:
     """The share of the first lines that `delimiter` cuts into the usual number of cells, and that number."""
     widths = []
     try:
-        for _, (_, cells) in zip(range(_SAMPLE_LINES), _lines(text, delimiter, path), strict=False):
+        for _, (_, cells) in zip(range(_SAMPLE_LINES), _lines(text, delimiter, path, quote), strict=False):
             widths.append(len(cells))
     except UsageError:
         pass  # Reported when the file is read, if this is its delimiter.
@@ -170,8 +221,23 @@ def _table_rows(text: str, path: epath.Path) -> list[PlacedRow]:
         delimiters, text = hint[1], text[hint.end() :]
     fits = {delimiter: _fit(text[:_SAMPLE_CHARACTERS], delimiter, path) for delimiter in delimiters}
     delimiter = max(fits, key=fits.__getitem__)
-    if not (lines := _listed(_lines(text, delimiter, path), path)):
+    stray = _stray_quote(text, delimiter)
+    quote: str | None = '"'
+    if stray and delimiter == "\t":  # Many programs write TSV without any quoting.
+        _log.warning(
+            "%s, line %d: a cell is not quoted as in CSV, so all quotation marks are text.", path, stray
+        )
+        stray, quote = None, None
+        fits[delimiter] = _fit(text[:_SAMPLE_CHARACTERS], delimiter, path, quote)
+    if not (lines := _listed(_lines(text, delimiter, path, quote), path)):
         return []
+    if stray:
+        raise UsageError(
+            f"{path}, line {stray}: text follows the quotation mark that closes a cell. Put the whole cell "
+            'in quotation marks, and write each one inside it as "".'
+        )
+    if delimiter == "\t" and path.suffix.lower() == ".tsv":
+        _check_quoted_rows(text, lines, path)
     first = _header_index(lines, fits[delimiter][1])
     if first:
         _log.warning(
@@ -199,5 +265,7 @@ def _table_rows(text: str, path: epath.Path) -> list[PlacedRow]:
 
 def read_rows(path: epath.Path) -> list[PlacedRow]:
     """The rows of a file with one of `SUFFIXES`. A table's cells are text, under lower-case names."""
+    if path.suffix.lower() == parquet.SUFFIX:
+        return _parquet_rows(path)
     reader = _table_rows if path.suffix.lower() in (".csv", ".tsv") else _json_rows
     return reader(_text(path), path)

@@ -12,6 +12,7 @@ from typing import Any
 from etils import epath
 
 from agent_rl import plugins
+from agent_rl.data import parquet
 from agent_rl.envs import task_files
 from agent_rl.envs.faults import describe
 from agent_rl.envs.protocol import Env
@@ -126,6 +127,20 @@ def _from_env(make_env: Callable[[], Env], method: str, argument: str, missing: 
     return tasks
 
 
+def _has_own_reader(make_env: Callable[[], Env]) -> bool:
+    """Whether a user's environment has `read_tasks`. Those of the built-in ones read no Parquet."""
+    try:
+        env = make_env()
+        with contextlib.suppress(AttributeError):
+            env.close()
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"The environment raised {describe(error)}") from error
+    reader = getattr(env, "read_tasks", None)
+    return reader is not None and not getattr(reader, "__module__", "").startswith("agent_rl.")
+
+
 def tfds_rows(spec: str, split: str) -> Iterable[Any]:
     import tensorflow_datasets as tfds  # Slow to import, and seldom needed.
 
@@ -170,7 +185,8 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Env]) -> l
         raise UsageError(
             f"There is no file {source}. Name a file, split:NAME, tfds:NAME:SPLIT or module:function."
         )
-    if path.suffix.lower() in task_files.SUFFIXES and not path.is_dir():
+    is_table = path.suffix.lower() in task_files.SUFFIXES and not path.is_dir()
+    if is_table and not (path.suffix.lower() == parquet.SUFFIX and _has_own_reader(make_env)):
         rows = task_files.read_rows(path)
         task_files.check_count(len(rows), source)
         return _collect(rows, source)

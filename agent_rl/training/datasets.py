@@ -3,15 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from agent_rl.data.json_stream import OnBadLine
-from agent_rl.data.logs.chat import MESSAGE_KEYS, to_episode
 from agent_rl.data.logs.reader import read_episodes
+from agent_rl.data.logs.shapes import Shapes
 from agent_rl.envs.faults import describe
 from agent_rl.envs.tasks import plain, tfds_rows
 from agent_rl.episode import Episode
@@ -63,27 +63,24 @@ def read(name: str, on_bad_line: OnBadLine, format: str | None = None) -> Iterat
         yield from read_episodes(name, on_bad_line, format)
         return
     try:
-        for number, row in enumerate(tfds_rows(name.removeprefix(_TFDS), "train"), 1):
-            try:
-                yield to_episode(_record(row), f"{name}:{number}")
-            except (ValueError, TypeError, RecursionError) as error:
-                on_bad_line(f"{name}, item {number}: {error}")
+        for position, episode in Shapes(format).episodes(_records(name, on_bad_line), name):
+            if isinstance(episode, str):
+                on_bad_line(f"{name}, item {position}: {episode}")
+            else:
+                yield episode
     except UsageError:
         raise
     except Exception as error:
         raise UsageError(f"Reading {name} raised {describe(error)}") from error
 
 
-def _record(row: Mapping[str, Any]) -> Any:
-    record = json.loads(json.dumps(row, default=plain))
-    if isinstance(record.get("episode"), str):
-        return json.loads(record["episode"])
-    for key in MESSAGE_KEYS:
-        if isinstance(columns := record.get(key), dict):  # A sequence of features comes column by column.
-            record[key] = [
-                dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
-            ]
-    return record
+def _records(name: str, on_bad_line: OnBadLine) -> Iterator[tuple[int, Any]]:
+    for number, row in enumerate(tfds_rows(name.removeprefix(_TFDS), "train"), 1):
+        try:
+            record = json.loads(json.dumps(row, default=plain))
+            yield number, json.loads(record["episode"]) if isinstance(record.get("episode"), str) else record
+        except (ValueError, TypeError, RecursionError) as error:
+            on_bad_line(f"{name}, item {number}: {error}")
 
 
 def _write_tfds(path: epath.Path, episodes: Callable[[], Iterable[Episode]]) -> None:

@@ -9,6 +9,8 @@ from agent_rl.data.logs import (
     langchain,
     openhands,
     own,
+    pairs,
+    requests,
     responses,
     swe_agent,
     tau2,
@@ -33,6 +35,9 @@ FORMATS: tuple[Format, ...] = (
     openhands.EVENTS,
     langchain.LOOSE_MESSAGES,
     responses.ITEMS,
+    requests.FORMAT,
     chat.FORMAT,
     chat.LOOSE_MESSAGES,
+    pairs.PROMPT_COMPLETION,
+    pairs.ALPACA,
 )

@@ -3,14 +3,17 @@
 import math
 from typing import Any
 
-from agent_rl.data.logs import blocks
+from agent_rl.data.logs import arrow, blocks
 from agent_rl.data.logs.interface import RecordFormat
 from agent_rl.episode import Episode
 
 
 def read(record: dict[str, Any]) -> Episode:
     try:
+        if record.get("messages") and arrow.is_padded(record["messages"]):
+            record = arrow.without_nulls(record)
         episode = Episode.from_record(record)
+        episode.metrics = arrow.without_nulls(episode.metrics)
         texts = [episode.task.id]
         for message in episode.messages:
             message["content"] = blocks.text(message.get("content"))

@@ -4,9 +4,11 @@ import dataclasses
 import re
 from typing import Any
 
+from agent_rl.data.logs import blocks
 from agent_rl.episode import Message
 
 _TAGGED_RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>|\Z)", re.DOTALL)
+_RESULT_KEYS = {"role", "tool_call_id", "name", "content"}
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,16 +50,13 @@ def paired(messages: list[Message]) -> list[Message]:
 def _untagged(message: Message) -> list[Message]:
     """The results in a message that holds them as a Hermes template writes them."""
     parts = _TAGGED_RESULT.split(message["content"])
-    known = message if len(parts) == 3 else {}
-    results = [
-        {
-            "role": "tool",
-            "tool_call_id": known.get("tool_call_id"),
-            "content": text.strip(),
-            "name": known.get("name"),
-        }
-        for text in parts[1::2]
-    ]
+    results = []
+    for text in parts[1::2]:
+        known = message if len(parts) == 3 else blocks.parsed(text)  # Hermes names the tool inside.
+        if not (isinstance(known, dict) and "content" in known and known.keys() <= _RESULT_KEYS):
+            known = {}
+        result = {"tool_call_id": known.get("tool_call_id"), "name": known.get("name")}
+        results.append({"role": "tool", **result, "content": text.strip()})
     rest = "".join(parts[::2]).strip()
     return [*results, {"role": "user", "content": rest}] if rest else results
 
@@ -74,15 +73,21 @@ def _join_split_reply(done: list[_Exchange], exchange: _Exchange) -> None:
             break
         parts.append(done.pop())
         calls += len(earlier.calls)
-    if len(parts) == 1:
-        return
-    replies = [part.reply for part in reversed(parts) if part.reply]
+    if len(parts) > 1:
+        exchange.reply = joined_replies([part.reply for part in reversed(parts) if part.reply])
+        exchange.calls = exchange.reply["tool_calls"]
+
+
+def joined_replies(parts: list[Message]) -> Message:
+    """One reply that was logged as several messages. It is a target only if they all are."""
     reply: Message = {"role": "assistant", "content": ""}
     for key in ("content", "reasoning_content"):
-        if text := "\n".join(one[key] for one in replies if one.get(key)):
+        if text := "\n".join(part[key] for part in parts if part.get(key)):
             reply[key] = text
-    reply["tool_calls"] = exchange.calls = [call for part in reversed(parts) for call in part.calls]
-    exchange.reply = reply | {"weight": 0} if any("weight" in one for one in replies) else reply
+    reply["tool_calls"] = [call for part in parts for call in part.get("tool_calls") or ()]
+    if weights := [part["weight"] for part in parts if "weight" in part]:
+        reply["weight"] = min(weights)
+    return reply
 
 
 def _id(logged: Any) -> str:
@@ -94,7 +99,7 @@ def _match(exchange: _Exchange, waiting: dict[str, tuple[_Exchange, int]]) -> No
     calls, results = exchange.calls, exchange.results
     if len(calls) == 1 == len(exchange.after):  # Nearly always.
         only = exchange.after[0]
-        if only["role"] == "tool" and only["tool_call_id"] == calls[0]["id"] and not only["name"]:
+        if only["role"] == "tool" and only["tool_call_id"] == calls[0]["id"]:
             results[0], exchange.after = only["content"], []
             return
     places: dict[str, list[int]] = {}
@@ -148,8 +153,10 @@ def _match_without_ids(exchange: _Exchange, messages: list[Message]) -> list[Mes
             others.append({"role": "user", "content": message["content"]})
         elif len(calls) > 1 and _id(message["tool_call_id"]) and _id(calls[free[0]]["id"]):
             raise ValueError(f"a result is for the call {message['tool_call_id']!r:.40}, which was not made")
-        elif len(calls) > 1 and message["name"] and names[free[0]]:
-            raise ValueError(f"a result is from {message['name']!r:.40}, and no such call is open")
+        elif len(calls) > 1 and message["name"] in names:
+            raise ValueError(f"there are more results from {message['name']!r:.40} than calls of it")
+        elif len(set(names) - {""}) > 1 and message["name"]:
+            raise ValueError(f"a result is from {message['name']!r:.40}, which was not called")
         else:
             exchange.results[free[0]] = message["content"]
     return others

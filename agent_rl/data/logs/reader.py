@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from etils import epath
 
 from agent_rl import files
-from agent_rl.data.json_stream import OnBadLine, read_records
+from agent_rl.data import parquet, records
+from agent_rl.data.json_stream import OnBadLine
 from agent_rl.data.logs.shapes import Shapes
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 
 MAX_BAD_LINES_AT_START = 1000
-_SUFFIXES = (".jsonl", ".json", ".ndjson", ".traj")
+_SUFFIXES = (".jsonl", ".json", ".ndjson", ".traj", parquet.SUFFIX)
 
 
 def read_episodes(
@@ -20,7 +21,7 @@ def read_episodes(
     """The episodes in a file, in the files under a folder, or in a run folder.
 
     What cannot be read is skipped, and `on_bad_line` gets a message that names its file, line and fault.
-    Input without a single episode raises `UsageError`.
+    Input without a single episode raises `UsageError`. Without a `format`, the shape decides.
     """
     path = epath.Path(path).expanduser()
     shapes = Shapes(format)
@@ -38,7 +39,7 @@ def read_episodes(
         raise UsageError(f"There is no file or folder {path}. Check the path.")
     for file in _files(path) if path.is_dir() else [path]:
         name = str(file).removeprefix(f"{path}/") if file != path else file.name
-        for position, episode in shapes.episodes(read_records(file, skip), name):
+        for position, episode in shapes.episodes(records.read(file, skip), name):
             if isinstance(episode, str):
                 skip(f"{file}:{position}: {episode}")
             else:
@@ -51,8 +52,8 @@ def read_episodes(
 def _no_episodes(subject: str, faults: list[str]) -> UsageError:
     first = f" The first fault is {faults[0]}." if faults else ""
     return UsageError(
-        f"{subject} no episodes.{first} Give JSON Lines or a JSON array of conversations in OpenAI, "
-        f"Anthropic or ShareGPT form, or a folder of {', '.join(_SUFFIXES)} files."
+        f"{subject} no episodes.{first} Give conversations in a format that docs/logs.md lists, "
+        f"or a folder of {', '.join(_SUFFIXES)} files."
     )
 
 

@@ -1,19 +1,36 @@
 """Finds the conversations in a stream of JSON values, and the format of each."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agent_rl.data.logs import plain
+from agent_rl.data.logs import chat, plain
 from agent_rl.data.logs.formats import FORMATS
-from agent_rl.data.logs.interface import FAULTS, Event, EventFormat, Record, RecordFormat
+from agent_rl.data.logs.interface import FAULTS, Event, EventFormat, Format, Record, RecordFormat
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError, unknown
 
 _HEAD = 20
 _MAX_DEPTH = 3
+_FAMILIES = {
+    "openai": ("chat", "request-response"),
+    "anthropic": ("chat", "request-response"),
+    "sharegpt": ("chat",),
+    "llama-factory": ("chat", "request-response", "alpaca"),
+    "ms-swift": ("chat", "alpaca"),
+    "trl": ("chat", "request-response", "prompt-completion", "alpaca"),
+}
+"""Names under which people know their files, and the formats that those come in."""
+_A_SIDE = re.compile("prompt|input|output|completion|request|response|rejected")
+_A_PART = re.compile(f"{_A_SIDE.pattern}|chosen|history|context|messages")
+"""Keys that name a part or a side of a conversation, where another would name a task."""
 _Found = tuple[int, Record | Episode | Exception]
 """A line, and the conversation that starts there or what is wrong."""
+
+
+def format_names() -> list[str]:
+    return sorted({*_FAMILIES, *(format.name for format in FORMATS)})
 
 
 class Position(str):
@@ -24,15 +41,15 @@ class Shapes:
     """Reads values in the format of this name, or else in whichever claims them."""
 
     def __init__(self, name: str | None = None) -> None:
-        formats = [format for format in FORMATS if name in (None, format.name)]
-        if not formats:
-            raise unknown("format of logs", name, {format.name for format in FORMATS})
-        self._name = name
-        self._records = [format for format in formats if isinstance(format, RecordFormat)]
-        self._streams = [format for format in formats if isinstance(format, EventFormat)]
+        names = _FAMILIES.get(name or "", (name,))
+        self._formats = [format for format in FORMATS if not name or format.name in names]
+        if not self._formats:
+            raise unknown("format of logs", name or "", format_names())
+        self._named = min(self._formats, key=lambda format: names.index(format.name)) if name else None
+        """It also gets what it does not claim, and says what is wrong with that."""
 
     def episodes(self, values: Iterator[tuple[int, Any]], source: str) -> Iterator[tuple[str, Episode | str]]:
-        """Each episode or fault with its position: the line, and its number there if the line holds several."""
+        """Each episode or fault with its position: the line, and its number there if the line has several."""
         last, number = None, 0
         for line, found in self._file(values):
             last, number = line, number + 1 if line == last else 1
@@ -45,12 +62,16 @@ class Shapes:
             yield position, found if isinstance(found, Episode) else _cause(found)
 
     def _file(self, values: Iterator[tuple[int, Any]]) -> Iterator[_Found]:
-        head = []
-        for line, value in itertools.islice(values, _HEAD):
-            head.append((line, value))
-            if self._record_format(value):
-                break
-        stream = self._stream_format(value for _, value in head)
+        head: list[tuple[int, Any]] = []
+
+        def ahead() -> Iterator[Any]:
+            for placed in values:
+                head.append(placed)
+                yield placed[1]
+
+        stream = self._stream_format(ahead())
+        if not stream and isinstance(self._named, EventFormat) and head and not self._holds(head[0][1]):
+            stream = self._named
         values = itertools.chain(head, values)
         if stream:
             yield from _stream(stream, values)
@@ -58,38 +79,89 @@ class Shapes:
         for line, value in values:
             yield from self._value(line, value)
 
-    def _record_format(self, value: Any) -> RecordFormat | None:
+    def _format(self, value: Any) -> Format | None:
         if isinstance(value, dict):
-            for format in self._records:
+            for format in self._formats:
                 if format.claims(value):
                     return format
         return None
 
     def _stream_format(self, values: Iterable[Any]) -> EventFormat | None:
-        objects = [value for value in values if isinstance(value, dict)]
-        if any(map(self._record_format, objects)):
-            return None
-        return next((format for format in self._streams if any(map(format.claims, objects))), None)
+        """The first value that is claimed decides, but for a bare message, which may be a stray or an event."""
+        loose = None
+        for value in itertools.islice(values, _HEAD):
+            if (format := self._format(value)) is chat.LOOSE_MESSAGES:
+                loose = chat.LOOSE_MESSAGES
+            elif format or (isinstance(value, list) and not loose):
+                return format if isinstance(format, EventFormat) else None
+        return loose
+
+    def _is_conversation(self, value: Any) -> bool:
+        if isinstance(value, list):
+            return self._stream_format(value) is not None
+        return isinstance(self._format(value), RecordFormat)
+
+    def _holds(self, value: Any, depth: int = _MAX_DEPTH) -> bool:
+        """Whether this is a conversation, or a wrapper of some."""
+        if not isinstance(value, list | dict):
+            return False
+        inner = value.values() if isinstance(value, dict) else value[:_HEAD]
+        return self._is_conversation(value) or (depth > 0 and any(self._holds(v, depth - 1) for v in inner))
 
     def _value(self, line: int, value: Any) -> Iterator[_Found]:
-        if format := self._record_format(value):
+        format = self._stream_format(value) if isinstance(value, list) else self._format(value)
+        if isinstance(format, RecordFormat):
             yield from _record(format, line, value)
-        elif isinstance(value, list) and (stream := self._stream_format(value[:_HEAD])):
-            yield from _stream(stream, ((line, event) for event in value))
-        elif self._holds_conversations(value, _MAX_DEPTH):
-            for inner in value if isinstance(value, list) else value.values():
-                if isinstance(value, list) or self._holds_conversations(inner, _MAX_DEPTH):
-                    yield from self._value(line, inner)
+        elif format and isinstance(value, list):
+            yield from _stream(format, ((line, event) for event in value))
+        elif not format and self._holds(value):
+            if isinstance(value, dict):
+                yield from self._wrapper(line, value)
+                return
+            for inner in value:
+                yield from self._value(line, inner)
+        elif isinstance(self._named, RecordFormat) and isinstance(value, dict):
+            yield from _record(self._named, line, value)
         else:
-            yield line, ValueError("not a conversation in a known format")
+            keys = f"; its keys are {', '.join(value)!r:.100}" if isinstance(value, dict) else ""
+            yield line, ValueError(f"not a conversation in a known format{keys}")
 
-    def _holds_conversations(self, value: Any, depth: int) -> bool:
-        if self._record_format(value) or (isinstance(value, list) and self._stream_format(value[:_HEAD])):
-            return True
-        inner = (
-            value.values() if isinstance(value, dict) else value[:_HEAD] if isinstance(value, list) else ()
+    def _wrapper(self, line: int, wrapper: dict[str, Any]) -> Iterator[_Found]:
+        """The conversations in an object around one, or around lists of them such as a data set's splits."""
+        held = {key: inner for key, inner in wrapper.items() if self._holds(inner)}
+        single = [key for key, inner in held.items() if self._is_conversation(inner)]
+        is_alone = len(held) == 1 and not any(
+            isinstance(held[key], list) and _A_SIDE.search(key) for key in single
         )
-        return depth > 0 and any(self._holds_conversations(one, depth - 1) for one in inner)
+        if not is_alone and any(_A_PART.search(key) for key in single):
+            names = " and ".join(f"{key!r:.30}" for key in list(held)[:5])
+            yield (
+                line,
+                ValueError(f"the messages under {names} are parts of a conversation in no known format"),
+            )
+            return
+        facts = chat.outcome(wrapper) if len(held) == 1 == len(single) else {}
+        system = wrapper.get("system") or wrapper.get("system_prompt")
+        for inner in held.values():
+            for _, found in self._value(line, inner):
+                try:
+                    yield (
+                        line,
+                        _completed(found, wrapper, facts, system) if isinstance(found, dict) else found,
+                    )
+                except FAULTS as error:
+                    yield line, error
+
+
+def _completed(record: Record, wrapper: dict[str, Any], facts: Record, system: Any) -> Record:
+    """The record with what only its wrapper says."""
+    chat.check_nothing_is_left(wrapper, record["messages"])
+    record = record | {key: value for key, value in facts.items() if record.get(key) is None}
+    if not record.get("tools"):
+        record["tools"] = chat.objects(wrapper.get("tools"), "tools")
+    if isinstance(system, str) and record["messages"] and record["messages"][0]["role"] != "system":
+        record["messages"] = [{"role": "system", "content": system}, *record["messages"]]
+    return record
 
 
 def _record(format: RecordFormat, line: int, value: dict[str, Any]) -> Iterator[_Found]:
