@@ -132,6 +132,8 @@ class _Reader:
                 value = {k: self.read(one, scopes, inside) for k, one in value.items() if one is not None}
             elif key in _NESTED:
                 value = self.read(value, scopes, inside)
+            elif key == "discriminator" and isinstance(value, dict):  # Its mapping names the definitions.
+                value = {name: one for name, one in value.items() if name != "mapping"}
             plain[key] = value
         fields = schema["properties"].items() if plain.get("properties") else ()
         if names := [name for name, one in fields if isinstance(one, dict) and one.get("required") is True]:
@@ -182,7 +184,9 @@ def _both(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     both = dict(first)
     for key, value in second.items():
         old = both.get(key, value)
-        if old == value or key in _NOTES:
+        if value is None:  # It may be Arrow's padding, which must not replace a value.
+            both[key] = old
+        elif old == value or key in _NOTES:
             both[key] = value
         elif key == "required":
             both[key] = list(dict.fromkeys(old + value))

@@ -90,20 +90,26 @@ class Llama(Syntax):
     )
     markers = ("<|python_tag|>",)
     parallel = False
+    _signs = (*markers, '"parameters"', '"arguments"')
 
     def read(self, text: str, opening: re.Match[str]) -> tuple[list[ToolCall], int]:
         value, end = json_at(text, opening.end())
         if value is None:
             end = find(text, "\n", opening.end())
-            return [_malformed(text[opening.start() : end].lstrip("; "))], end
+            bad = _malformed(text[opening.start() : end].lstrip("; "))
+            meant = self._may_name_a_tool(bad) or any(sign in bad.raw for sign in self._signs)
+            return [bad] if meant else [], end
         call = _call(value)
-        if call and (call.name in self._parameters or value.keys() & {"parameters", "arguments"}):
+        if call and (self._may_name_a_tool(call) or value.keys() & {"parameters", "arguments"}):
             # With a description, it is a tool's definition that the reply quotes.
             return [] if "description" in value else [call], end
         return [], end
 
     def spell(self, call: ToolCall) -> str:
         return _as_json(call, "parameters")
+
+    def _may_name_a_tool(self, call: ToolCall) -> bool:
+        return not self._parameters or call.name in self._parameters
 
 
 class MistralList(Syntax):

@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and stop ids, read from a Hugging Face folder."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -18,6 +19,7 @@ from agent_rl.errors import UsageError
 from agent_rl.files import MAX_SETTINGS_BYTES, MIB, read_bytes
 
 MAX_TOKENIZER_BYTES = 256 * MIB
+_KEPT_VARIANTS = 32
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _FILES = (
     "tokenizer.json",
@@ -48,6 +50,7 @@ class Chat:
             variables["enable_thinking"] = thinking
         self._codec = Codec(tokenizer, "".join(sources.values()))
         self._template = Template(sources, variables, self._codec)
+        self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._make_variant)
 
         stops: list[Any] = [self._codec.controls[self._template.end]]
         config = _json(files, "config.json")
@@ -84,6 +87,16 @@ class Chat:
                 path = epath.Path(folder) / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(text.encode())
+
+    def varied(self, variables: Mapping[str, Any]) -> "Chat":
+        """The same model with these variables in its template, as a request's `chat_template_kwargs` ask."""
+        return self._variant(json.dumps(dict(variables))) if variables else self
+
+    def _make_variant(self, variables: str) -> "Chat":
+        chat = copy.copy(self)
+        chat._template = self._template.varied(json.loads(variables))
+        vars(chat).pop("_headers", None)
+        return chat
 
     def transcript(self, tools: Sequence[Tool] = ()) -> Transcript:
         """The token record for one episode."""

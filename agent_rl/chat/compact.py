@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, find, plain_json
-from agent_rl.chat.messages import text_of
+from agent_rl.chat.messages import shown_tools, text_of
 from agent_rl.episode import Action, Message, Tool, ToolCall
-from agent_rl.schemas import plain_tool
 
 _WORD = r"[\w.$-]+"
 _STRING = "|".join(rf"{quote}(?:\\.|.)*?(?:{quote}|$)" for quote in ('"""', "'''", '"', "'"))
@@ -68,7 +67,7 @@ class Compact(Syntax):
 
 def compact_texts(messages: Sequence[Message], tools: Sequence[Tool]) -> list[str]:
     """The texts of a conversation as the compact syntax shows them, to train a vocabulary on."""
-    syntax = Compact([plain_tool(tool) for tool in tools])
+    syntax = Compact(shown_tools(tools))
     texts = [syntax.listing()] if tools else []
     for message in messages:
         texts.append(syntax.write(Action.from_message({**message, "content": text_of(message)})))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from agent_rl.episode import Message
+from agent_rl.episode import Message, Tool
 from agent_rl.errors import UsageError, unknown
+from agent_rl.schemas import plain_tool
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
@@ -25,6 +26,14 @@ def text_of(message: Message) -> str:
     ):
         return "\n".join(part["text"] for part in content)
     raise UsageError(f"A message's content must be text, but one is {content!r:.80}. Convert it to a string.")
+
+
+def shown_tools(tools: Sequence[Tool]) -> list[Tool]:
+    """No template follows a reference, so a model sees each schema in its plain form."""
+    try:
+        return [plain_tool(tool) for tool in tools]
+    except ValueError as error:
+        raise UsageError(f"The model cannot be shown its tools, since {error}.") from None
 
 
 def with_listing(messages: Sequence[Message], listing: str) -> list[Message]:

@@ -24,6 +24,12 @@ _FIXED_CLOCK = (
     + " }}{% endmacro %}\n"
 )
 
+# What transformers' renderer takes as its own arguments, or gives to every template.
+_OWN_VARIABLES = (
+    "messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt",
+    "continue_final_message", "return_assistant_tokens_mask", "raise_exception", "strftime_now",
+)  # fmt: skip
+
 _PROBE = "Zq7probe"
 _SYSTEM = {"role": "system", "content": _PROBE}
 _USER = {"role": "user", "content": "Hi"}
@@ -49,6 +55,18 @@ class Template:
         self._alternates = not (self._has_system and self._try([_USER, _USER]))
         self._empty_reply = "" if self._try([_USER, {"role": "assistant", "content": ""}, _USER]) else " "
         self._native = self._find_syntax()
+
+    def varied(self, variables: Mapping[str, Any]) -> "Template":
+        """The template with more variables. A `reasoning_effort` of none turns thinking off, if it can be."""
+        for name in sorted(variables):
+            if name in _OWN_VARIABLES or name.endswith("_token"):
+                raise UsageError(f"The chat template's variable {name!r:.80} cannot be set.")
+        if not isinstance(variables.get("enable_thinking", False), bool):
+            raise UsageError("enable_thinking must be true or false.")
+        if variables.get("reasoning_effort") == "none" and "enable_thinking" in self._sources["default"]:
+            variables = {"enable_thinking": False, **variables}
+        sources = {name: source.removeprefix(_FIXED_CLOCK) for name, source in self._sources.items()}
+        return Template(sources, {**self._variables, **self._codec.escape(dict(variables))}, self._codec)
 
     def syntax(self, tools: Sequence[Tool]) -> calls.Syntax:
         return (self._native or Compact)(tools)

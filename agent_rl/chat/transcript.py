@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from agent_rl.chat.codec import Codec
-from agent_rl.chat.messages import text_of
+from agent_rl.chat.messages import shown_tools, text_of
 from agent_rl.chat.template import Template
 from agent_rl.episode import Action, Message, Tool
 
@@ -23,7 +23,7 @@ class Transcript:
 
     def __init__(self, template: Template, codec: Codec, stop_ids: Sequence[int], tools: Sequence[Tool]):
         self._template, self._codec, self._stop_ids = template, codec, stop_ids
-        self._tools = list(tools)
+        self._tools = shown_tools(tools)
         self._messages: list[Message] = []
         self._text = ""
         self._context: list[int] = []

@@ -1,20 +1,24 @@
 """Qwen3-Coder's tool syntax. Its values have no quotes, so the tool's schema says what type they are."""
 
+import ast
 import json
 import re
+import warnings
 from typing import Any
 
-from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, json_at
+from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, json_at, plain_json
 from agent_rl.episode import ToolCall
 from agent_rl.schemas import type_name, types_of
 
 _HEAD = re.compile(r"\s*<function=([^<>\s]+)>")
+_OBJECT = re.compile(r"\s*\{")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
 # A value that runs into the next parameter or call has lost its closing tag.
-_VALUE_END = re.compile(r"(</parameter>)(?=\s*(?:<parameter=|</function>))|\n<(?:parameter|function)=")
+_VALUE_END = re.compile(
+    r"(</parameter>)(?=\s*(?:<parameter=|</function>))|(?:\n|<tool_call>\s*)<(?:parameter|function)="
+)
 _CLOSING = re.compile(r"\s*</function>(\s*</tool_call>)?")
 _BOUNDARY = re.compile(r"</function>(\s*</tool_call>)?|</tool_call>|(?=<tool_call>)|\Z")
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # The templates print these.
 _JSON_TYPES = {"integer", "number", "boolean", "array", "object", "null"}
 _PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 
@@ -22,7 +26,7 @@ _PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "
 class Xml(Syntax):
     """`<tool_call><function=name><parameter=key>value</parameter></function></tool_call>`
 
-    The outer tags may be missing, as they are in OpenHands' prompts.
+    The outer tags may be missing, as in OpenHands' prompts. Llama 3.1 puts a JSON object in `<function>`.
     """
 
     opening = re.compile("<tool_call>|^(?=<function=)", re.MULTILINE)
@@ -45,6 +49,9 @@ class Xml(Syntax):
 
     def _arguments(self, text: str, head: re.Match[str]) -> tuple[dict[str, Any], int]:
         """The well-formed parameters after `head`, and where they end."""
+        if _OBJECT.match(text, head.end()):
+            given, position = json_at(text, head.end())
+            return given or {}, position
         schemas = self._parameters.get(head[1], {})
         arguments: dict[str, Any] = {}
         position = head.end()
@@ -59,7 +66,7 @@ class Xml(Syntax):
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """The value of the schema's type that `text` spells. Failing that it is text, which the tool may refuse."""
+    """The value of the schema's type that `text` spells. Failing that, the tool gets the text."""
     kinds = {_PYTHON_TYPES.get(kind, kind) for kind in types_of(schema)}
     if kinds == {"string"}:
         return text
@@ -67,12 +74,24 @@ def _typed(text: str, schema: Any) -> Any:
         kinds.add("integer")
     if not kinds & _JSON_TYPES:  # Any value fits, or the type has a name of the author's own.
         kinds = _JSON_TYPES
-    spelled = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
-    value, end = json_at(spelled, 0)
+    try:
+        value = _literal(text.strip())
+    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+        return text
     if isinstance(value, float) and value.is_integer() and "number" not in kinds:
         value = int(value)
-    fits = 0 < end == len(spelled) and type_name(value) in kinds - {"string"}
-    return value if fits else text
+    return value if type_name(value) in kinds - {"string"} else text
+
+
+def _literal(text: str) -> Any:
+    """JSON, or Python's spelling of it: the templates print `True` and `None`."""
+    try:
+        return plain_json(json.loads(text, strict=False))
+    except ValueError:
+        if text not in ("True", "False", "None") and not text.startswith(("[", "{")):
+            raise
+        with warnings.catch_warnings(action="ignore"):
+            return plain_json(ast.literal_eval(text))
 
 
 def _text(value: Any) -> str:

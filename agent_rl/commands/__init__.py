@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "Train an agent; the same command resumes",
     "evaluate": "Score a run, a model, an endpoint or an expert on held-out tasks",
     "collect": "Record episodes or decisions for supervised training",
+    "preview": "Show the tokens that supervised training would teach",
     "compare": "Run a study's arms and seeds, and tabulate them",
     "export": "Write a Hugging Face folder",
     "serve": "Answer OpenAI chat requests",

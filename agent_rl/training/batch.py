@@ -61,7 +61,11 @@ class Batch:
                 ids += context
                 actions += range(len(ids), len(ids) + len(turn.tokens))
                 ids += turn.tokens
-        return [Segment(np.array(ids, np.int32), np.array(actions), at) for ids, actions, at in parts]
+        return [  # A masked reply has no action tokens, and matters only to the actions after it.
+            Segment(np.array(ids[: actions[-1] + 1], np.int32), np.array(actions), at)
+            for ids, actions, at in parts
+            if actions
+        ]
 
     def signals(self, origins: np.ndarray) -> Tokens:
         """The signals in the order of a pack's entries. The device fills in `logp`."""

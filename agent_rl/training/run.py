@@ -10,7 +10,7 @@ import jax
 from etils import epath
 
 from agent_rl import hosts, presets, runtime
-from agent_rl.analysis.report import write_report
+from agent_rl.analysis.report import targets, write_report
 from agent_rl.analysis.runs import EpisodeFile, Row, Run
 from agent_rl.serving.harness import is_harness
 from agent_rl.skills.skill import to_document
@@ -18,13 +18,14 @@ from agent_rl.store import storage
 from agent_rl.store.boards import Boards
 from agent_rl.store.checkpoints import Mark
 from agent_rl.store.traces import tracing
-from agent_rl.training import health
+from agent_rl.training import health, preview
 from agent_rl.training.display import Display, score
 from agent_rl.training.evaluation import Result
 from agent_rl.training.learner import learning_rate
 from agent_rl.training.setup import START, Parts, Stage, set_up
 from agent_rl.training.speed import Meter
 from agent_rl.training.stopping import Sigterm, Stopped
+from agent_rl.training.supervised import Supervised
 
 
 def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None = None) -> list[Row]:
@@ -118,6 +119,9 @@ class _Loop:
     def step(self, stage: Stage, mark: Mark, monitor: health.Monitor) -> None:
         meter = Meter()
         lesson = stage.source.lesson(mark.step, meter)
+        if isinstance(stage.source, Supervised) and mark.step == 1:
+            shown = preview.for_report(lesson.batch.episodes, self.parts.chat)
+            self.folder.write(lambda: storage.write_document(self.folder.path / targets.FILE, shown))
         rate = learning_rate(self.config.optimizer, stage.learning_rate, mark.step, stage.steps)
         with meter.timing("update"):
             row, before = self.learner.learn(lesson, rate, mark.step, meter)

@@ -27,8 +27,9 @@ from agent_rl.training.evaluation import Evaluator
 from agent_rl.training.learner import Learner, make_objective
 from agent_rl.training.models import check_fit
 from agent_rl.training.on_policy import OnPolicy, task_stream
+from agent_rl.training.recorded_data import read_recorded
 from agent_rl.training.scratch import describe_scratch, describe_scratch_chooser
-from agent_rl.training.supervised import Supervised, read_recorded
+from agent_rl.training.supervised import Supervised
 from agent_rl.training.world import World
 
 START = Mark("base", 0)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -12,67 +11,35 @@ import numpy as np
 from agent_rl import seeds
 from agent_rl.chat import Chat
 from agent_rl.config import Config
-from agent_rl.episode import Episode
+from agent_rl.episode import End, Episode
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import ExpertPolicy, Job
-from agent_rl.rollout.recorded import tokenized
+from agent_rl.rollout.recorded import replies_of, tokenized
 from agent_rl.skills import builtin
 from agent_rl.skills.skill import Skill
-from agent_rl.text import storable
-from agent_rl.training import datasets, hints
+from agent_rl.text import printable
+from agent_rl.training import hints
 from agent_rl.training.batch import Batch
 from agent_rl.training.learner import Lesson
+from agent_rl.training.recorded_data import Tally
 from agent_rl.training.speed import Meter
 from agent_rl.training.update import Weights
 from agent_rl.training.world import Stream, World
 
-MAX_EPISODES = 1_000_000
-_NAMED_FAULTS = 5
 _BATCHES_TRIED = 16
 _ERROR_FREE_ROUNDS = 8
+_log = logging.getLogger(__name__)
 
 
-def read_recorded(config: Config, world: World) -> list[Episode]:
-    """The episodes of `sft.data`. Without that there are none, and the environment must have an expert."""
-    if config.method != "sft" and not config.warm_start.steps:
-        return []
-    if not config.sft.data:
-        if config.steps and not world.arena.has_expert():
-            raise UsageError(
-                "The method sft needs episodes, and the environment has no expert() method. Name a file in "
-                "sft.data, such as one from agent-rl collect."
-            )
-        return []
-    faults: list[str] = []
-    read = list(itertools.islice(datasets.read(config.sft.data, faults.append), MAX_EPISODES + 1))
-    if len(read) > MAX_EPISODES:
-        raise UsageError(f"{config.sft.data} has more than {MAX_EPISODES:,} episodes. Use a part of it.")
-    if faults:
-        named = "; ".join(faults[:_NAMED_FAULTS])
-        logging.getLogger(__name__).warning("Skipped %d bad lines of sft.data: %s", len(faults), named)
-    held_out = {(task.id, str(task.data)) for split in ("validation", "test") for task in world.tasks[split]}
-    if seen := next((e.task for e in read if (e.task.id, str(e.task.data)) in held_out), None):
-        raise UsageError(
-            f"{config.sft.data} holds the held-out task {seen.id!r}. Train on training tasks only."
-        )
-    episodes = [episode for episode in map(_learnable, read) if episode.turns and not episode.failed]
-    if not episodes:
-        raise UsageError(f"{config.sft.data} has no episode with an assistant's reply to learn from.")
-    if config.sft.error_free and not (episodes := list(filter(builtin.is_error_free, episodes))):
-        raise UsageError(f"Every episode of {config.sft.data} has an error. Unset sft.error_free.")
-    return episodes
+def has_targets(episode: Episode) -> bool:
+    return not episode.failed and any(turn.tokens for turn in episode.turns)
 
 
-def _learnable(episode: Episode) -> Episode:
-    """Mends two things that real logs have and that no template or tokenizer takes."""
-    replies = sum(message["role"] == "assistant" for message in episode.messages)
-    if episode.turns and len(episode.turns) == replies and episode.messages[0]["role"] == "assistant":
-        episode = dataclasses.replace(episode, turns=episode.turns[1:])  # A greeting answers nothing.
-    text = json.dumps([episode.messages, episode.tools], ensure_ascii=False)
-    if text != (mended := storable(text)):  # A log cut by characters can hold half of a surrogate pair.
-        messages, tools = json.loads(mended)
-        episode = dataclasses.replace(episode, messages=messages, tools=tools)
-    return episode
+def lost_thoughts(episode: Episode, chat: Chat) -> int:
+    """How many targets of a tokenised episode have reasoning for which the template has no place."""
+    pairs = zip(replies_of(episode), episode.turns, strict=True)
+    thoughtful = [turn for at, turn in pairs if episode.messages[at].get("reasoning_content")]
+    return sum(not chat.transcript().reply(turn.tokens).reasoning for turn in thoughtful if turn.tokens)
 
 
 class Supervised:
@@ -88,20 +55,27 @@ class Supervised:
         self._recorded = Stream(recorded, seed, config.env.shuffle) if recorded else None
         self._tasks = Stream(world.tasks["train"], seed, config.env.shuffle)
         self._row: dict[str, Any] = {}
+        self._warned: set[str] = set()
 
     def lesson(self, step: int, meter: Meter) -> Lesson:
         """A step's episodes. If none of them fits the token cap, a later step's stand in."""
         for ahead in range(_BATCHES_TRIED):
-            whole, episodes = self._batch(self._skipped + step + ahead, meter)
-            if counted := [index for index, e in enumerate(episodes) if e.turns and not e.failed]:
+            whole = self.episodes(self._skipped + step + ahead, meter)
+            episodes = self.with_tokens(whole, self._skipped + step + ahead)
+            self._warn(whole, episodes)
+            if counted := [index for index, episode in enumerate(episodes) if has_targets(episode)]:
                 break
         else:
+            if errors := [episode.error for episode in episodes if episode.failed]:
+                raise UsageError(f"No recorded episode of step {step} can be taught. {errors[0]}")
+            if any(episode.turns for episode in episodes) and not self._recorded:
+                raise UsageError(f"Every reply of the expert in step {step} is masked. See agent-rl preview.")
             raise UsageError(
                 f"No recorded episode of step {step} has a reply within rollout.max_tokens="
                 f"{self._config.rollout.max_tokens}. Raise that."
             )
-        cut = sum(len(a.turns) < len(b.turns) for a, b in zip(episodes, whole, strict=True))
-        self._row = {"episodes": len(counted), "failed": sum(e.failed for e in whole), "cut_episodes": cut}
+        cut = sum(len(a.turns) < len(b.turns) and not a.failed for a, b in zip(episodes, whole, strict=True))
+        self._row = {"episodes": len(counted), "failed": sum(e.failed for e in episodes), "cut_episodes": cut}
         return Lesson(Batch(episodes), Weights(likelihood=1.0), 1.0, counted, counted)
 
     def review(self, lesson: Lesson, before: np.ndarray, step: int) -> dict[str, Any]:
@@ -113,21 +87,45 @@ class Supervised:
     def restore(self, state: dict[str, Any]) -> None:
         """The step says where in the data a run is."""
 
-    def _batch(self, step: int, meter: Meter) -> tuple[list[Episode], list[Episode]]:
-        """A step's episodes as they were recorded, and with their tokens."""
-        config = self._config
+    def episodes(self, step: int, meter: Meter) -> list[Episode]:
+        """A step's episodes as they were recorded."""
         if self._recorded:
-            whole = [self._recorded[position] for position in self._positions(step - 1)]
-        else:
-            with meter.timing("environments"):
-                whole = self._error_free(step) if config.sft.error_free else self._demonstrations(step - 1)
-        with_skill = (
-            seeds.generator(config.seed, "skill share", step).random(len(whole)) < config.sft.skill_share
-        )
-        return whole, [
-            tokenized(episode, self._chat, config.rollout, self._skill(episode) if hinted else "")
-            for episode, hinted in zip(whole, with_skill, strict=True)
-        ]
+            return [self._recorded[position] for position in self._positions(step - 1)]
+        with meter.timing("environments"):
+            return self._error_free(step) if self._config.sft.error_free else self._demonstrations(step - 1)
+
+    def with_tokens(self, whole: Sequence[Episode], step: int) -> list[Episode]:
+        """An episode that the model's template refuses has failed."""
+        config, episodes = self._config, []
+        draws = seeds.generator(config.seed, "skill share", step).random(len(whole))
+        for episode, draw in zip(whole, draws, strict=True):
+            skill = self._skill(episode) if draw < config.sft.skill_share else ""
+            try:
+                episodes.append(tokenized(episode, self._chat, config.rollout, skill))
+            except UsageError as error:
+                episodes.append(
+                    dataclasses.replace(episode, turns=[], end=End.POLICY_ERROR, error=str(error))
+                )
+        return episodes
+
+    def _warn(self, whole: Sequence[Episode], episodes: Sequence[Episode]) -> None:
+        """A file's masked replies were counted when it was read, and the expert's are counted here."""
+        tally = Tally()
+        for before, episode in zip(whole, episodes, strict=True):
+            if episode.failed and not before.failed and self._first_time("refused"):
+                _log.warning("Skipped the episode %r. %s", episode.task.id, printable(str(episode.error)))
+            if lost_thoughts(episode, self._chat) and self._first_time("thoughts"):
+                cause = "the chat template has no place for it, or thinking is off"
+                _log.warning("The reasoning in %r is not taught: %s.", episode.task.id, cause)
+            if not self._recorded:
+                tally.admits(before, error_free=False)
+        if tally.masked and self._first_time("masked"):
+            tally.warn_of_masks()
+
+    def _first_time(self, kind: str) -> bool:
+        new = kind not in self._warned
+        self._warned.add(kind)
+        return new
 
     def _positions(self, batch: int) -> range:
         return range(batch * self._config.sft.batch_size, (batch + 1) * self._config.sft.batch_size)

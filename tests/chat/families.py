@@ -82,6 +82,7 @@ NATIVE = [
     "qwen3",
     "qwen3_instruct_2507",
     "qwen3_thinking_2507",
+    "qwen3_coder",
     "llama3_1",
     "llama3_2",
     "mistral_medium_3_5",

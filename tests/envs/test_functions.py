@@ -1,8 +1,10 @@
 import dataclasses
+import datetime
 import enum
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -93,6 +95,43 @@ def test_a_reply_without_a_call_is_scored_on_the_episodes_own_state(calls, compl
 )
 def test_a_call_gets_its_result_or_what_to_mend(call, answer):
     assert answers(call)[0].startswith(answer)
+
+
+class Part(pydantic.BaseModel, strict=True):
+    name: str = pydantic.Field(alias="title")
+    colour: Colour | None = None
+    parts: list["Part"] = []
+    style: dict = {"title": "bold"}
+
+
+def build(
+    part: Part,
+    code: Annotated[str, "The order's code."],
+    count: int = pydantic.Field(ge=1, description="How many."),
+    notes: list[str] = pydantic.Field(default_factory=list),  # noqa: B008
+    wait: Annotated[datetime.timedelta | None, pydantic.Field(description="For how long.")] = None,
+):
+    return repr([part.colour, [one.name for one in part.parts], code, count, notes, wait])
+
+
+def test_pydantic_models_and_fields_mean_what_pydantic_means():
+    env = tool_env([build], lambda *_: 0)()
+    schema = env.reset(TASK).tools[0]["function"]["parameters"]
+    part, code, count, _, wait = schema["properties"].values()
+    assert schema["required"] == ["part", "code", "count"]
+    assert code == {"type": "string", "description": "The order's code."}
+    assert count == {"type": "integer", "minimum": 1, "description": "How many."}
+    assert wait["description"] == "For how long."
+    assert part["required"] == ["title"] and part["properties"]["style"]["default"] == {"title": "bold"}
+    assert part["properties"]["parts"]["items"] == {"type": "object"}
+
+    given = {"part": {"title": "a", "colour": "red", "parts": [{"title": "b"}]}, "code": 7, "count": 2}
+    calls = [ToolCall("build", given | more) for more in ({}, {"wait": 60}, {"count": 0})]
+    assert env.step(Action(calls=tuple(calls))).observation == [
+        repr([Colour.RED, ["b"], "7", 2, [], None]),
+        repr([Colour.RED, ["b"], "7", 2, [], datetime.timedelta(seconds=60)]),
+        "Error: count: Input should be greater than or equal to 1.",
+    ]
 
 
 VALUES = st.recursive(

@@ -9,10 +9,11 @@ from agent_rl.chat import Chat
 from agent_rl.commands import main
 from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.training.models import load_model
+from agent_rl.training.recorded_data import read_recorded
 from agent_rl.training.run import train
 from agent_rl.training.scratch import describe_scratch
 from agent_rl.training.speed import Meter
-from agent_rl.training.supervised import Supervised, read_recorded
+from agent_rl.training.supervised import Supervised
 from agent_rl.training.world import World
 from tests import small
 

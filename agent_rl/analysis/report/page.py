@@ -13,6 +13,7 @@ from agent_rl.analysis.comparison import Comparison, Result, compare, stage_gain
 from agent_rl.analysis.report.charts import Axis
 from agent_rl.analysis.report.decisions import decision_charts, decision_table
 from agent_rl.analysis.report.figures import Arms, training_charts, validation_charts
+from agent_rl.analysis.report.targets import first_targets
 from agent_rl.analysis.report.viewer import clip, sample_episodes
 from agent_rl.analysis.runs import Run, load_arms, number
 from agent_rl.errors import UsageError
@@ -60,7 +61,7 @@ def _render(arms: Arms, comparison: Comparison) -> str:
     rates = [mean for result in results for key, mean in result.means.items() if key in _LOOP_KINDS]
     highest = max((mean.interval[1] if mean.interval else mean.mean for mean in rates), default=1)
     training, others = training_charts(arms)
-    samples, banks = sample_episodes(arms), _skill_banks(arms)
+    samples, banks, targets = sample_episodes(arms), _skill_banks(arms), first_targets(arms)
     faults = list(dict.fromkeys(fault for run in runs for fault in run.faults))
     return templates.get_template("page.jinja").render(
         arms=arms,
@@ -79,6 +80,7 @@ def _render(arms: Arms, comparison: Comparison) -> str:
         decisions=decision_table(arms),
         decision_charts=decision_charts(arms),
         banks=banks,
+        targets=targets,
         samples=samples,
         differing={key: values for key, values in settings.items() if len(set(values)) > 1},
         shared={key: values[0] for key, values in settings.items() if len(set(values)) == 1},
