@@ -53,9 +53,10 @@ def _step(step: dict[str, Any]) -> Iterator[Message]:
         raise ValueError(f"a step has the source {source!r:.40}; expected system, user or agent")
     elif text and not _boundary(step):  # The message of a boundary is a note for the reader.
         yield {"role": source, "content": text}
-    for result in (step.get("observation") or {}).get("results") or ():
-        call_id, content = result.get("source_call_id"), blocks.text(result.get("content"))
-        if calls or call_id:
+    results = (step.get("observation") or {}).get("results") or ()
+    for result in results:
+        call_id, content = result.get("source_call_id"), blocks.result_text(result.get("content"))
+        if call_id or len(calls) == len(results):  # Terminus answers several calls with one screen.
             yield {"role": "tool", "tool_call_id": call_id, "content": content}
         elif content:
             yield {"role": "user", "content": content}

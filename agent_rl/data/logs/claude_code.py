@@ -14,6 +14,7 @@ from agent_rl.episode import Message
 
 _BATCH = 10_000
 """Sessions in one file may interleave, so they are finished only once this many events are held."""
+_CACHE_MARK = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
 
 
 @dataclasses.dataclass
@@ -21,117 +22,180 @@ class _Node:
     line: int
     parent: Any
     """The uuid of an event, or None."""
-    entries: list[dict[str, Any]]
+    entries: list[Message]
+    is_reply: bool
+    snapshot: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The system prompt and the tools, which only newer versions log."""
+    fault: Exception | None = None
 
-    @property
-    def is_reply(self) -> bool:
-        return self.entries[0]["role"] == "assistant"
+
+@dataclasses.dataclass
+class _Thread:
+    """Where the main agent or one subagent has got to."""
+
+    event: Any = None
+    node: int | None = None
+    callers: dict[Any, int] = dataclasses.field(default_factory=dict)
+    """The node that made each call."""
+    segment: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The latest events before the last compaction, if it kept them."""
 
 
 class _Tree:
     def __init__(self) -> None:
-        self.nodes: list[_Node] = []
         self.parents: dict[Any, Any] = {}
         """By the uuid of every event."""
         self._places: dict[Any, int] = {}
         """The node of each event that the model saw or wrote."""
-        self._callers: dict[Any, int] = {}
-        self._last_events: dict[Any, Any] = {}
-        self._last_nodes: dict[Any, int] = {}
+        self._nodes: list[_Node] = []
+        self._threads: dict[Any, _Thread] = {}
 
     def add(self, line: int, event: dict[str, Any]) -> None:
         uuid = event.get("uuid") or len(self.parents)
         if uuid in self.parents:  # A resumed session may write its history again.
             return
-        thread = (_session(event), *map(event.get, ("parent_tool_use_id", "agentId")), _is_side(event))
+        agent = event.get("parent_tool_use_id") or event.get("agentId") or True
+        key = (
+            _session(event),
+            agent if event.get("isSidechain") or event.get("parent_tool_use_id") else None,
+        )
         if event.get("subtype") == "compact_boundary":
-            self._last_events.pop(thread, None)
-            self._last_nodes.pop(thread, None)
-        parent = self.parents[uuid] = event.get("parentUuid", self._last_events.get(thread))
-        self._last_events[thread] = uuid
-        if not (entry := _entry(event)):
-            return
-        place = self._joined(entry, event, thread)
-        if place is None:
-            place = self._last_nodes[thread] = len(self.nodes)
-            self.nodes.append(_Node(line, parent, [entry]))
-        elif entry["role"] == "assistant":
-            content = self.nodes[place].entries[0]["content"]
-            content += [block for block in entry["content"] if block not in content]
-        elif entry not in self.nodes[place].entries:
-            self.nodes[place].entries.append(entry)
-        self._places[uuid] = place
-        self._callers.update({(thread, call): place for call in _ids(entry, "tool_use", "id")})
+            self._threads[key] = _Thread(
+                segment=(event.get("compactMetadata") or {}).get("preservedSegment") or {}
+            )
+        thread = self._threads.setdefault(key, _Thread())
+        parent = event.get("parentUuid", thread.event)
+        if thread.segment and thread.node is not None and parent == thread.segment["tailUuid"]:
+            parent = thread.event
+        self.parents[uuid], thread.event = parent, uuid
+        try:
+            self._place(line, uuid, event, thread)
+        except FAULTS as error:  # Only the contexts that hold this event are lost.
+            self._places[uuid] = thread.node = len(self._nodes)
+            self._nodes.append(_Node(line, parent, [{}], is_reply=True, fault=error))
 
-    def _joined(self, entry: dict[str, Any], event: dict[str, Any], thread: Any) -> int | None:
-        """The reply that this entry is a part of, or answers."""
-        if entry["role"] == "user":
-            calls = [*_ids(entry, "tool_result", "tool_use_id"), event.get("sourceToolUseID")]
-            return self._callers.get((thread, calls[0])) if calls[0] else None
-        last = self._last_nodes.get(thread)
-        if last is not None and entry["id"] and self.nodes[last].entries[0].get("id") == entry["id"]:
-            return last
-        return None
+    def _place(self, line: int, uuid: Any, event: dict[str, Any], thread: _Thread) -> None:
+        attachment = event.get("attachment") or {}
+        if attachment.get("type") == "prompt_snapshot" and thread.node is not None:
+            self._nodes[thread.node].snapshot |= attachment
+        if entry := _entry(event):
+            place = self._joined(entry, event, thread)
+            if place is None:
+                kept = self._kept(thread.segment) if thread.node is None else []
+                entries = [entry, *kept] if thread.segment.get("anchorUuid") == uuid else [*kept, entry]
+                place = thread.node = len(self._nodes)
+                self._nodes.append(
+                    _Node(line, self.parents[uuid], entries, is_reply=entry["role"] == "assistant")
+                )
+            self._places[uuid] = place
+            thread.callers.update(dict.fromkeys(_ids(entry, "tool_use", "id"), place))
 
-    def _parent(self, node: _Node) -> int | ValueError | None:
-        uuid = node.parent
-        for _ in range(len(self.parents) + 1):
-            if uuid is None or uuid in self._places:
-                return self._places.get(uuid)
-            if uuid not in self.parents:
-                return ValueError(f"this message follows the event {uuid!r:.40}, which is not in the file")
-            uuid = self.parents[uuid]
+    def _joined(self, entry: Message, event: dict[str, Any], thread: _Thread) -> int | None:
+        """Adds a part of a reply, a result or a reminder to its node. None if the entry starts a node."""
+        place = thread.node
+        if entry["role"] == "assistant":
+            first = {} if place is None else self._nodes[place].entries[0]
+            if not entry["id"] or first.get("id") != entry["id"]:
+                return None
+            first["content"] += [block for block in entry["content"] if block not in first["content"]]
+            first["weight"] = min(first["weight"], entry["weight"])
+            return place
+        if event["type"] == "user":
+            call, *_ = *_ids(entry, "tool_result", "tool_use_id"), event.get("sourceToolUseID")
+            place = thread.callers.get(call) if call else None
+        if place is not None and entry not in self._nodes[place].entries:
+            self._nodes[place].entries.append(entry)
+        return place
+
+    def _ancestors(self, uuid: Any) -> Iterator[Any]:
+        for _ in range(len(self.parents) + 2):
+            if uuid is None:
+                return
+            yield uuid
+            uuid = self.parents.get(uuid)
         raise ValueError("the events follow each other in a circle")
 
+    def _kept(self, segment: dict[str, Any]) -> list[Message]:
+        places = set()
+        for uuid in self._ancestors(segment.get("tailUuid")):
+            places.add(self._places.get(uuid, -1))
+            if uuid == segment["headUuid"]:
+                break
+        return contexts.untaught(e for place in sorted(places - {-1}) for e in self._nodes[place].entries)
+
+    def _parent(self, node: _Node) -> int | ValueError | None:
+        for uuid in self._ancestors(node.parent):
+            if uuid in self._places:
+                return self._places[uuid]
+            if uuid not in self.parents:
+                return ValueError(f"this message follows the event {uuid!r:.40}, which is not in the file")
+        return None
+
     def records(self) -> Iterator[tuple[int, Record | ValueError]]:
-        parents = [self._parent(node) for node in self.nodes]
-        for shared, own in contexts.branches([p if isinstance(p, int) else None for p in parents]):
-            if not any(self.nodes[index].is_reply for index in own):
-                continue
+        parents = [self._parent(node) for node in self._nodes]
+        known = [parent if isinstance(parent, int) else None for parent in parents]
+        for shared, own in contexts.branches(known, [node.is_reply for node in self._nodes]):
             messages: list[Message] = []
+            snapshot: dict[str, Any] = {}
             try:
                 for index in [*shared, *own]:
-                    if isinstance(fault := parents[index], ValueError):
+                    if isinstance(fault := self._nodes[index].fault or parents[index], Exception):
                         raise fault
                     if index == own[0]:
                         messages = contexts.untaught(messages)
-                    messages += chat.messages(self.nodes[index].entries)
+                    messages += chat.messages(self._nodes[index].entries)
+                    snapshot |= self._nodes[index].snapshot
             except FAULTS as error:
-                yield self.nodes[index].line, ValueError(error)
+                yield self._nodes[index].line, contexts.refusal(error)
             else:
-                yield self.nodes[own[0]].line, {"messages": contexts.prompted(messages)}
+                yield self._nodes[own[0]].line, _record(messages, snapshot)
+
+
+def _record(messages: list[Message], snapshot: dict[str, Any]) -> Record:
+    prompt = "\n\n".join(part for part in snapshot.get("systemPrompt") or () if part != _CACHE_MARK)
+    system = [{"role": "system", "content": prompt}] if prompt else []
+    tools = [tool["schema"] for tool in snapshot.get("tools") or () if "schema" in tool]
+    return {"messages": system + contexts.prompted(messages), "tools": tools}
 
 
 def _session(event: dict[str, Any]) -> Any:
     return event.get("sessionId") or event.get("session_id")
 
 
-def _is_side(event: dict[str, Any]) -> bool:
-    return bool(event.get("isSidechain"))
-
-
-def _ids(entry: dict[str, Any], kind: str, key: str) -> list[Any]:
+def _ids(entry: Message, kind: str, key: str) -> list[Any]:
     return [block.get(key) for block in entry["content"] if block.get("type") == kind]
 
 
-def _entry(event: dict[str, Any]) -> dict[str, Any] | None:
+def _blocks(content: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def _entry(event: dict[str, Any]) -> Message | None:
     """The message in an event, unless the event is only for the screen."""
-    kind, attachment = event.get("type"), event.get("attachment")
-    if kind == "attachment" and attachment and attachment.get("type") == "queued_command":
-        kind, message = "user", {"content": attachment["prompt"]}
-    elif kind in ("user", "assistant"):
-        message = event["message"]
-    else:
+    kind = event.get("type")
+    if kind == "attachment" and event.get("rendered"):
+        return {
+            "role": "user",
+            "content": [b for part in event["rendered"] for b in _blocks(part["content"])],
+        }
+    if kind == "attachment" and event["attachment"].get("type") == "queued_command":
+        return {"role": "user", "content": _blocks(event["attachment"]["prompt"])}
+    if kind not in ("user", "assistant"):
+        if "uuid" in event and chat.is_message(event.get("message")):
+            raise ValueError(f"a message is in an event of the unknown type {kind!r:.40}")
         return None
+    message = event["message"]
     if event.get("isApiErrorMessage") or message.get("model") == "<synthetic>":
         return None
-    content = message["content"]
-    content = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
-    return {"role": kind, "content": content} | ({"id": message.get("id")} if kind == "assistant" else {})
+    entry = {"role": kind, "content": _blocks(message["content"])}
+    if kind == "assistant":  # `stream-json` has only the calls of a subagent, without its text.
+        is_partial = event.get("parent_tool_use_id") or message.get("stop_reason") == "max_tokens"
+        entry |= {"id": message.get("id"), "weight": 0 if is_partial else 1}
+    return entry
 
 
 def read(events: Iterator[Event]) -> Iterator[tuple[int, Record | ValueError]]:
-    tree, sessions = _Tree(), set()
+    tree, sessions = _Tree(), set[Any]()
     for line, event in events:
         if (session := _session(event)) and session not in sessions:
             if len(tree.parents) >= _BATCH and not event.get("parentUuid"):

@@ -28,10 +28,7 @@ class _Context:
             try:
                 found.add(item)
             except FAULTS as error:
-                yield (
-                    line,
-                    error if isinstance(error, ValueError) else ValueError(f"a damaged item ({error!r})"),
-                )
+                yield line, contexts.refusal(error)
                 return
             replied |= index >= self.kept and any(last["role"] == "assistant" for last in found.messages[-2:])
         if replied:
@@ -45,6 +42,15 @@ class _Context:
             for index, (_, item) in enumerate(self.items)
             if item.get("role") == "user" and not _FROM_CODEX.match(blocks.text(item["content"]))
         ]
+
+    def drop_summary(self, summary: str) -> None:
+        """The summary is logged as a reply too, without the request for it."""
+        last = self.items[-1][1] if len(self.items) > self.kept else {}
+        text = blocks.text(last["content"]) if last.get("role") == "assistant" else ""
+        if text and f"\n{summary}".endswith(f"\n{text}"):
+            self.items.pop()
+            while len(self.items) > self.kept and self.items[-1][1].get("type") == "reasoning":
+                self.items.pop()
 
     def continued(self, items: list[Event]) -> "_Context":
         return _Context(self.instructions, items, kept=len(items))
@@ -74,6 +80,7 @@ def read(events: Iterator[Event]) -> Iterator[tuple[int, Record | ValueError]]:
             instructions = payload.get("base_instructions") or ""
             context = _Context(instructions["text"] if isinstance(instructions, dict) else instructions)
         elif kind == "compacted":
+            context.drop_summary(payload.get("message") or "")
             yield from context.finish()
             context = context.continued(_compacted(context, line, payload))
         elif kind == "event_msg" and payload.get("type") == "thread_rolled_back" and payload["num_turns"]:

@@ -37,7 +37,7 @@ def _resolved(value: Any, attachments: dict[str, str]) -> Any:
 
 def _blocks(content: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     for block in content:
-        if block["type"] == "reasoning":
+        if block.get("type") == "reasoning":
             thought = None if block.get("redacted") else block["reasoning"]
             yield {"type": "thinking", "thinking": thought or block.get("summary") or ""}
         elif "tool_type" in block:
@@ -47,7 +47,7 @@ def _blocks(content: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(call["function"], str):
+    if not isinstance(call.get("function"), str):
         return call
     return {"id": call.get("id"), "function": {"name": call["function"], "arguments": call["arguments"]}}
 
@@ -56,12 +56,12 @@ def _entry(logged: dict[str, Any]) -> dict[str, Any]:
     entry = {key: value for key, value in logged.items() if key not in ("function", "error")}
     if isinstance(logged.get("content"), list):
         entry["content"] = list(_blocks(logged["content"]))
-    if logged["role"] == "assistant":
+    if logged.get("role") == "assistant":
         calls = logged.get("tool_calls") or ()
         entry["tool_calls"] = [_call(call) for call in calls]
         if logged.get("source") == "input" or any(call.get("parse_error") for call in calls):
             entry["weight"] = 0
-    elif logged["role"] == "user":  # An image that was moved out of results names their calls.
+    elif logged.get("role") == "user":  # An image that was moved out of results names their calls.
         entry.pop("tool_call_id", None)
     elif logged.get("error"):
         entry["content"] = f"Error: {logged['error']['message']}"

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from agent_rl.data.logs import chat, contexts, responses
+from agent_rl.data.logs import blocks, chat, contexts
 from agent_rl.data.logs.interface import Event, EventFormat, Record, RecordFormat
 
 _ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "function": "tool"}
 _CALL_BLOCKS = ("tool_use", "tool_call", "invalid_tool_call", "tool_call_chunk", "function_call")
-"""A provider's own copy of what is in `tool_calls`."""
 
 
 def _unwrapped(logged: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -30,14 +29,13 @@ def is_message(value: Any) -> bool:
     return "additional_kwargs" in value
 
 
-def _block(block: Any) -> dict[str, Any]:
-    if isinstance(block, str):
-        return {"type": "text", "text": block}
-    if block.get("type") == "reasoning":
-        return {"type": "thinking", "thinking": block.get("reasoning") or responses.reasoning(block)}
-    if block.get("type") == "reasoning_content":
-        return {"type": "thinking", "thinking": block["reasoning_content"].get("text", "")}
-    return block
+def _reply_blocks(content: list[Any], has_calls: bool) -> Iterator[dict[str, Any]]:
+    """Without the provider's own copy of what is in `tool_calls`."""
+    for block in blocks.listed(content) or ({"type": "text", "text": text} for text in content):
+        if block["type"] == "reasoning_content":  # Bedrock's.
+            yield {"type": "thinking", "thinking": block["reasoning_content"]}
+        elif not (has_calls and block["type"] in _CALL_BLOCKS):
+            yield block
 
 
 def _reply(fields: dict[str, Any]) -> dict[str, Any]:
@@ -48,15 +46,12 @@ def _reply(fields: dict[str, Any]) -> dict[str, Any]:
         for call in [*(fields.get("tool_calls") or ()), *invalid]
     ]
     if isinstance(content, list):
-        content = [
-            block for block in map(_block, content) if not (calls and block.get("type") in _CALL_BLOCKS)
-        ]
-    thought = extra.get("reasoning_content") or extra.get("reasoning")
+        content = list(_reply_blocks(content, bool(calls)))
     return {
         "role": "assistant",
         "content": content,
         "refusal": extra.get("refusal"),
-        "reasoning_content": responses.reasoning(thought) if isinstance(thought, dict) else thought,
+        "reasoning_content": extra.get("reasoning_content") or extra.get("reasoning"),
         "tool_calls": calls or extra.get("tool_calls"),
         "function_call": None if calls else extra.get("function_call"),
         "weight": 0 if invalid else None,
@@ -72,8 +67,7 @@ def _entry(logged: dict[str, Any]) -> dict[str, Any]:
     role = fields["role"] if kind == "chat" else _ROLES.get(kind)
     if role is None:
         raise ValueError(f"a LangChain message has the type {kind!r:.40}, which cannot be read")
-    content = fields["content"]
-    entry = {"role": role, "content": list(map(_block, content)) if isinstance(content, list) else content}
+    entry = {"role": role, "content": fields["content"]}
     if role == "tool":
         entry |= {"tool_call_id": fields.get("tool_call_id"), "name": fields.get("name")}
     return entry
@@ -84,7 +78,7 @@ def claims(value: dict[str, Any]) -> bool:
     return isinstance(messages, list) and any(map(is_message, messages[:2] + messages[-2:]))
 
 
-def read(record: dict[str, Any]) -> Any:
+def read(record: dict[str, Any]) -> Record:
     return chat.read(record | {"messages": [_entry(entry) for entry in record["messages"]]})
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from agent_rl.data.logs import blocks, chat, contexts, responses
+from agent_rl.data.logs import blocks, contexts, replies
 from agent_rl.data.logs.interface import Record
 from agent_rl.episode import Message
 
@@ -67,11 +67,14 @@ def _text(*parts: Any) -> str:
 
 
 def _reply(fields: dict[str, Any], text: str, calls: list[dict[str, Any]]) -> Message:
-    thinking = "\n".join(block.get("thinking", "") for block in fields.get("thinking_blocks") or ()).strip()
-    item = fields.get("responses_reasoning_item") or {}
-    thought = fields.get("reasoning_content") or thinking or responses.reasoning(item)
-    entry = {"role": "assistant", "content": text, "reasoning_content": thought, "tool_calls": calls}
-    return chat.messages([entry])[0]
+    thought = blocks.thought(fields.get("reasoning_content") or fields.get("thinking_blocks"))
+    thought = thought or blocks.thought(fields.get("responses_reasoning_item"))
+    return {
+        "role": "assistant",
+        "content": text,
+        "reasoning_content": thought,
+        "tool_calls": replies.calls(calls),
+    }
 
 
 def _result(event: dict[str, Any]) -> str:
@@ -146,5 +149,8 @@ def records(events: list[dict[str, Any]]) -> Iterator[Record]:
         if parent not in (None, _ROOT) and parent not in places:
             raise ValueError(f"an event follows {parent!r:.40}, which is not in the file")
         parents.append(None if parent == _ROOT or index == 0 else places[parent] if parent else index - 1)
-    for shared, own in contexts.branches(parents):
+    replied = [
+        e["kind"] == "ActionEvent" or (e.get("llm_message") or {}).get("role") == "assistant" for e in events
+    ]
+    for shared, own in contexts.branches(parents, replied):
         yield from _branch([events[index] for index in [*shared, *own]], len(shared))

@@ -43,7 +43,7 @@ class Items:
                 else:
                     self.messages.append(message)
         elif kind == "reasoning":
-            self._reply(item, {"reasoning_content": reasoning(item)})
+            self._reply(item, {"reasoning_content": blocks.thought(item)})
         elif kind in _CALLS:
             self._reply(item, {"tool_calls": [_call(item)]})
         elif kind in _RESULTS:
@@ -77,10 +77,7 @@ class Items:
             reply["weight"] = part["weight"]
 
     def _result(self, item: dict[str, Any], output: Any) -> None:
-        is_content = item["type"] in ("function_call_output", "custom_tool_call_output")
-        if item["type"] == "computer_call_output":
-            output = "[image]"
-        text = blocks.text(output) if is_content or isinstance(output, str) else blocks.to_json(output)
+        text = "[image]" if item["type"] == "computer_call_output" else blocks.result_text(output)
         self.messages.append({"role": "tool", "tool_call_id": _call_id(item), "content": text})
 
 
@@ -89,14 +86,6 @@ def messages(items: Iterable[dict[str, Any]]) -> list[Message]:
     for item in items:
         found.add(item)
     return found.messages
-
-
-def reasoning(item: dict[str, Any]) -> str:
-    """The thought in a reasoning item, or else its summary."""
-    parts = item.get("content") or item.get("summary") or ()
-    if isinstance(parts, str):
-        return parts
-    return "\n".join(part if isinstance(part, str) else part["text"] for part in parts)
 
 
 def _call_id(item: dict[str, Any]) -> Any:
@@ -132,7 +121,7 @@ def _tools(logged: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 
 def _is_item(value: Any) -> bool:
-    return isinstance(value, dict) and "role" not in value and value.get("type") in _OWN_TYPES
+    return isinstance(value, dict) and not value.get("role") and value.get("type") in _OWN_TYPES
 
 
 def _has_items(value: Any) -> bool:
@@ -180,7 +169,7 @@ def read(record: dict[str, Any]) -> Record:
         items.add_response({"output": output, "status": response.get("object") and response.get("status")})
     elif output and given is request.get("input"):
         items.add({"role": "assistant", "content": output})
-    tools = list(_tools(request.get("tools") or response.get("tools") or ()))
+    tools = list(_tools(chat.objects(request.get("tools") or response.get("tools"), "tools")))
     return {"messages": items.messages, "tools": tools, **chat.outcome(record)}
 
 

@@ -38,15 +38,13 @@ def _history(steps: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 def _entry(logged: dict[str, Any]) -> dict[str, Any]:
     entry = dict(logged)
-    if ids := entry.pop("tool_call_ids", None):
-        if len(ids) > 1:
-            raise ValueError(f"one observation answers {len(ids)} calls")
-        entry["tool_call_id"] = ids[0]
+    if len(ids := entry.get("tool_call_ids") or ()) > 1:
+        raise ValueError(f"one observation answers {len(ids)} calls")
     action = entry.pop("action", None)
     gave_up = isinstance(action, str) and (not action or action.startswith("exit_"))  # Not the model's words.
     if entry["role"] == "assistant" and (entry.get("is_demo") or (gave_up and not entry.get("tool_calls"))):
         entry["weight"] = 0
-    entry.pop("thought", None)  # A copy of the start of the content.
+    entry.pop("thought", None)  # A part of the content, and no reasoning.
     return entry
 
 

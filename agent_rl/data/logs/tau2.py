@@ -8,21 +8,22 @@ from agent_rl.data.logs.interface import Record, RecordFormat
 
 
 def claims(value: dict[str, Any]) -> bool:
-    if "simulations" in value:
-        return isinstance(value["simulations"], list)
-    return "reward_info" in value and "termination_reason" in value
+    if "messages" in value:
+        return "reward_info" in value and "task_id" in value
+    runs = value.get("simulations")
+    return isinstance(runs, list) and all(isinstance(run, dict) and "task_id" in run for run in runs[:1])
 
 
 def split(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
     environment = (results.get("info") or {}).get("environment_info") or {}
-    for simulation in results.get("simulations", [results]):
+    for simulation in [results] if "messages" in results else results["simulations"]:
         yield {"simulation": simulation, "environment": environment}
 
 
 def _seen(logged: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """The simulated user has tools too, whose calls and results the agent never sees."""
     for index, message in enumerate(logged):
-        role = message["role"]
+        role = message.get("role")
         if role == "tool":
             for result in message.get("tool_messages") or [message]:
                 if result.get("requestor") != "user":
@@ -36,8 +37,8 @@ def _seen(logged: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
                 "reasoning_content": reply.get("reasoning_content"),
                 "weight": 0 if is_greeting else None,
             } | message
-        elif not message.get("tool_calls"):
-            yield {"role": role, "content": message["content"]}
+        elif not (role == "user" and message.get("tool_calls")):
+            yield message
 
 
 def read(part: dict[str, Any]) -> Record:
