@@ -200,6 +200,9 @@ def _with_arguments(name: str, arguments: Any) -> ToolCall:
 def _malformed(raw: str) -> ToolCall:
     name = re.search(r'"name":\s*"([\w.-]+)"|\]([\w.-]+)\[', raw)
     error = "the call is not valid JSON with a name and arguments"
+    if not Action.from_message({"tool_calls": [{"function": {"name": "", "arguments": raw}}]}).calls[0].error:
+        # Bare JSON that is too long, or holds NaN, would read back from a message as sound arguments.
+        raw = Llama.markers[0] + raw.strip()
     return ToolCall((name[1] or name[2]) if name else "", error=error, raw=raw.strip())
 
 

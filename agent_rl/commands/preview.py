@@ -44,16 +44,23 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # A run may be using the accelerator.
     from agent_rl.training.preview import Preview  # Importing JAX takes seconds.
 
+    with contextlib.ExitStack() as stack:
+        preview = Preview(config, stack)
+        try:
+            _print(preview, flags.episodes, flags.count)
+        except BrokenPipeError:  # As with `| head`. Python flushes once more when it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _print(preview: "Preview", shown: int, counted: int) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    with contextlib.ExitStack() as stack:
-        preview = Preview(config, stack)
-        print(f"Targets stand between {_OPEN} and {_CLOSE}. The rest is context.\n")
-        for episode in preview.episodes(flags.episodes, flags.count):
-            print(*_episode_lines(episode, colour), sep="\n", end="\n\n", flush=True)
+    print(f"Targets stand between {_OPEN} and {_CLOSE}. The rest is context.\n")
+    for episode in preview.episodes(shown, counted):
+        print(*_episode_lines(episode, colour), sep="\n", end="\n\n", flush=True)
     for count, text in _counts(preview):
-        print(f"{count:>9,}  {' '.join(printable(text).split())}")
+        print(f"{count:>9,}  {' '.join(printable(text).split())}", flush=True)
 
 
 def _episode_lines(episode: "Marked", colour: bool) -> Iterator[str]:

@@ -109,6 +109,12 @@ def test_a_broken_call_is_malformed_also_once_it_is_stored(text):
         assert call.error and call.raw == text.strip()
 
 
+@pytest.mark.parametrize("value", ["NaN", f'"{"a" * 100_000}"'], ids=["nan", "long"])
+def test_bare_json_that_only_python_takes_is_not_stored_as_arguments(value):
+    action = parse_reply(f'{{"name": "refund", "parameters": {{"order": {value}}}}}', TOOLS)
+    assert Action.from_message(action.to_message(0)).calls[0].error
+
+
 @pytest.mark.parametrize(
     ("schema", "text", "value"),
     [
