@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
+import json
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from agent_rl.episode import Action, Episode, Message, ToolCall
+from agent_rl.episode import Action, Episode, Message
 
 MIN_REPEATS = 4
 MAX_CYCLE = 3
 MIN_TEXT_LOOP_CHARACTERS = 60
 WORST_LOOPS = 10
+_DECODER = json.JSONDecoder()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Loops:
 class _Move(NamedTuple):
     """One call, or one reply without calls. It and its answers are `messages[start:stop]`."""
 
-    action: ToolCall | str
+    action: dict[str, Any] | str
     key: tuple[object, ...]
     start: int
     stop: int
@@ -79,16 +81,18 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
     moves: list[_Move] = []
     text_loops = []
     for start, stop in itertools.pairwise([*replies, len(messages)]):
-        action = Action.from_message(messages[start])
-        answers = [message.get("content") for message in messages[start + 1 : stop]]
-        if not action.calls:
-            moves.append(_Move(action.text.strip(), (action.text.split(), answers), start, stop))
-        for index, call in enumerate(action.calls):
-            answer = answers[index] if len(answers) == len(action.calls) else answers
-            arguments = "".join(call.raw.split()) if call.error else call.arguments
-            key = (call.name, arguments, answer if same_observation else None)
-            moves.append(_Move(call, key, start, stop))
-        texts = [action.text, action.reasoning, *[call.raw for call in action.calls]]
+        reply, answers = messages[start], [message.get("content") for message in messages[start + 1 : stop]]
+        text, calls = reply.get("content") or "", reply.get("tool_calls") or ()
+        texts = [text, reply.get("reasoning_content")]
+        if not calls:
+            moves.append(_Move(text.strip(), (text.split(), answers), start, stop))
+        for index, call in enumerate(calls):
+            answer = answers[index] if len(answers) == len(calls) else answers
+            raw = call["function"]["arguments"]
+            if (arguments := _object(raw)) is None:
+                texts.append(raw)
+            key = (call["function"]["name"], "".join(raw.split()) if arguments is None else arguments)
+            moves.append(_Move(call, (*key, answer) if same_observation else key, start, stop))
         if any(map(find_text_loop, filter(None, texts))):
             text_loops.append(start)
     keys = [move.key for move in moves]
@@ -96,6 +100,20 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
     periods = range(1, min(MAX_CYCLE, len(moves) // MIN_REPEATS) + 1)
     spans = [span for period in periods for span in _spans(moves, keys, period)]
     return Loops(longest_run, tuple(sorted(spans, key=lambda span: span.start)), tuple(text_loops))
+
+
+def _object(raw: str) -> dict[str, Any] | None:
+    """A call's arguments, unless it is malformed. Making each reply an `Action` would take twice as long."""
+    raw = raw.strip() if raw else "{}"
+    try:
+        value, end = _DECODER.raw_decode(raw)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) and end == len(raw) else None
+
+
+def _shown(action: dict[str, Any] | str) -> str:
+    return action if isinstance(action, str) else str(Action.from_message({"tool_calls": [action]}).calls[0])
 
 
 def count_loops(episodes: Iterable[Episode], *, same_observation: bool = False) -> dict[str, Any]:
@@ -137,7 +155,7 @@ def _spans(moves: Sequence[_Move], keys: Sequence[object], period: int) -> Itera
             is_call_loop = all(move.key == unit[0].key for move in unit)
             if is_call_loop == (period == 1):
                 last = moves[first + repeats * period - 1]
-                actions = tuple(str(move.action) for move in unit)
+                actions = tuple(_shown(move.action) for move in unit)
                 yield Span(actions, repeats, unit[0].start, unit[-1].stop, last.stop)
         first += length
 

@@ -1,5 +1,8 @@
 """Streams the rows of a Parquet file."""
 
+import datetime
+import decimal
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,3 +30,14 @@ def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
                 yield from batch.to_pylist(maps_as_pydicts="strict")
         except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
             raise ValueError(f"not Parquet, or damaged or cut off ({str(error).strip()!r:.200})") from error
+
+
+def as_json(value: Any) -> Any:
+    """Dates and decimals become text, and NaN a blank."""
+    if isinstance(value, dict):
+        return {key: as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(as_json, value))
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        return str(value)
+    return None if isinstance(value, float) and math.isnan(value) else value

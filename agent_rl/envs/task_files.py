@@ -2,13 +2,10 @@
 
 import codecs
 import csv
-import datetime
-import decimal
 import io
 import itertools
 import json
 import logging
-import math
 import re
 import statistics
 from collections.abc import Iterator
@@ -116,18 +113,7 @@ def _parquet_rows(path: epath.Path) -> list[PlacedRow]:
         raise UsageError(f"{path}: {error}.") from None
     for row in rows:
         row.pop("__index_level_0__", None)  # The row number that pandas writes.
-    return [(f"{path}, row {number}", _as_json(row)) for number, row in enumerate(rows, 1)]
-
-
-def _as_json(value: Any) -> Any:
-    """Dates and decimals become text, and NaN a blank."""
-    if isinstance(value, dict):
-        return {key: _as_json(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_as_json, value))
-    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
-        return str(value)
-    return None if isinstance(value, float) and math.isnan(value) else value
+    return [(f"{path}, row {number}", parquet.as_json(row)) for number, row in enumerate(rows, 1)]
 
 
 def _trim(cell: str) -> str:
@@ -153,7 +139,7 @@ def _lines(text: str, delimiter: str, path: epath.Path, quote: str | None = '"')
 
 
 def _stray_quote(text: str, delimiter: str) -> int | None:
-    """The first line below any title with a cell that starts with a quotation mark, yet is not a quoted one."""
+    """The first line below any title with a cell that opens a quotation and does not end with it."""
     d = re.escape(delimiter)
     title = rf'(?:[^{d}"\n]*+(?:"[^{d}"\n]*+"[^{d}"\n]*+)*+\n)*+(?=[^\n]*{d})'
     cell = rf'(?: *+"(?:[^"]++|"")*+"[^\S{d}\n]*+|(?! *")[^{d}\n]*+)'

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import io
 import itertools
 import json
@@ -8,12 +9,15 @@ import sys
 import textwrap
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_rl import Task, UsageError
 from agent_rl.envs import task_files, tasks
+from agent_rl.envs.sokoban import Sokoban
 from agent_rl.envs.splits import check_disjoint
 from agent_rl.envs.tasks import load_tasks
 
@@ -50,6 +54,7 @@ SAVED = {
     "semicolons.csv": SEMICOLONS,
     "hint.csv": "sep=;\n" + SEMICOLONS,
     "tabs.tsv": SEMICOLONS.replace(";", "\t"),
+    "quoted.tsv": '"Two" tasks\n' + SEMICOLONS.replace(";", "\t").replace("Köln", '"Köln"'),
     "case.csv": TABLE.replace("id,question,answer", "ID, Question ,ANSWER"),
     "title.csv": "My tasks\n" + TABLE,
     "padded_title.csv": "My tasks;;;\n;;;\n" + SEMICOLONS,
@@ -66,6 +71,9 @@ SAVED = {
 
 BROKEN = {
     "quote.csv": (TABLE + 'c,"Open,1,sum\n', "line 4: a quotation mark is never closed"),
+    "inside.csv": (TABLE + 'c,"Emma" is by whom?,Austen,book\n', "line 4: text follows the quotation mark"),
+    "inches.tsv": ('q\ta\n"To be\tHamlet\nHow long is 12"\ta foot\n', "line 2: .* takes in the next rows"),
+    "text.parquet": (TABLE, "not Parquet"),
     "long.csv": (TABLE + "c,Two, plus 3?,5,sum\n", "line 4: 5 cells, but the header has 4"),
     "short.csv": (TABLE + "Total\n", "line 4: 1 of 4 cells"),
     "twice.csv": (TABLE + "a,x,1,sum\n", "line 4: the id 'a' is used twice"),
@@ -97,6 +105,25 @@ def test_a_broken_file_is_named_with_its_line_and_cause(read, name):
 
 def test_a_cell_of_several_lines_keeps_its_indentation(read):
     assert read("t.csv", 'id,board\na,"  ##\n #@#\n"\n')[0].data == {"board": "  ##\n #@#\n"}
+
+
+@pytest.mark.parametrize("texts", [['"Emma" is by whom?', '"Yes"'], ['"To be, or', "Who?", "Why?"]])
+def test_tsv_without_quoting_keeps_its_quotation_marks(read, texts, caplog):
+    found = read("t.tsv", "q\ta\n" + "".join(f"{text}\tx\n" for text in texts))
+    assert [task.data["q"] for task in found] == texts and "line 2" in caplog.text
+
+
+def test_parquet_gives_tasks_unless_the_environment_reads_it(tmp_path):
+    class Own:
+        def read_tasks(self, path):
+            return [Task("own")]
+
+    path = str(tmp_path / "t.parquet")
+    more = {"on": datetime.date(2024, 2, 1), "info": {"x": float("nan")}, "__index_level_0__": 7}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([ROWS[0] | more]), path)
+    expected = [Task("a", EXPECTED[0].data | {"on": "2024-02-01", "info": {"x": None}}, "sum")]
+    assert load_tasks(path, "train", object) == load_tasks(path, "train", Sokoban) == expected
+    assert load_tasks(path, "train", Own) == [Task("own")]
 
 
 def test_ids_that_are_left_out_do_not_depend_on_the_order(read):
@@ -213,9 +240,12 @@ PREPARE = """
     assert len(load_tasks("tfds:sums", "train", object)) == 10
 """
 READ = """
-    import pytest
+    import pyarrow
+import pyarrow.parquet
+import pytest
     from agent_rl import UsageError
-    from agent_rl.envs.splits import check_disjoint
+    from agent_rl.envs.sokoban import Sokoban
+from agent_rl.envs.splits import check_disjoint
     from agent_rl.envs.tasks import load_tasks
 
     def load(source):

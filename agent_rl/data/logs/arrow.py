@@ -7,11 +7,12 @@ from agent_rl.episode import Message
 
 
 def is_padded(messages: list[Message]) -> bool:
-    """Whether the first message, which makes no call, has the place for one as all the others do."""
+    """Whether the first message has nulls in the places of what only later ones hold."""
     opening = messages[0]
-    if isinstance(content := opening.get("content"), list) and content and isinstance(content[0], dict):
-        if any(content[0].get(key, "") is None for key in ("input", "args", "arguments")):
-            return True
+    content = opening.get("content")
+    block = content[0] if isinstance(content, list) and content else None
+    if isinstance(block, dict) and any(block.get(key, "") is None for key in ("input", "args", "arguments")):
+        return True
     return None in opening.values() and all(message.keys() == opening.keys() for message in messages)
 
 

@@ -1,11 +1,12 @@
 """Reads the content of a message: text, or the blocks of any API."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 Block = dict[str, Any]
 
-to_json = json.JSONEncoder(ensure_ascii=False).encode
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 _MEDIA = frozenset({
     "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "output_audio",
@@ -40,7 +41,7 @@ def parsed(value: Any) -> Any:
         return value
 
 
-def first(holder: Block, keys: tuple[str, ...]) -> Any:
+def first(holder: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     """The first of these values that is there. A null is not."""
     for key in keys:
         if (value := holder.get(key)) is not None:
@@ -58,13 +59,16 @@ def listed(content: Any) -> list[Block] | None:
     """The blocks of this content, each with a type. None if it is text, or data in no known form."""
     if isinstance(content, dict):
         block = _typed(content)
-        return [block] if block and kind(block) else None
+        return [block] if block and kind(block) else None if content else []
     if not isinstance(content, list):
         return None
+    for block in content:
+        if not (isinstance(block, dict) and isinstance(block.get("type"), str)):
+            break
+    else:
+        return content
     found = list(map(_typed, content))
-    if None not in found:
-        return found  # type: ignore[return-value]
-    if not any(found):
+    if not any(found) and not any(isinstance(item, dict) and "type" in item for item in content):
         return None
     for block, item in zip(found, content, strict=True):
         if not (block or isinstance(item, str)):
@@ -86,7 +90,7 @@ def _typed(block: Any) -> Block | None:
 
 
 def text(content: Any) -> str:
-    """The text in a string or in blocks. An image or a file leaves its type in brackets, and data its JSON."""
+    """The text in a string or in blocks. An image or a file leaves its type in brackets; data stays JSON."""
     if content is None or isinstance(content, str):
         return content or ""
     found = listed(content)
@@ -95,8 +99,8 @@ def text(content: Any) -> str:
 
 def joined(found: list[Block]) -> str:
     """The text of blocks that hold no thought, call or result."""
-    if len(found) == 1:
-        return _text(found[0])
+    if len(found) < 2:
+        return _text(found[0]) if found else ""
     are_values = all(block.get("value") is not None for block in found)  # LLaMA-Factory's, which it abuts.
     return ("" if are_values else "\n").join(map(_text, found))
 
@@ -104,6 +108,8 @@ def joined(found: list[Block]) -> str:
 def _text(block: Block) -> str:
     name = block["type"]
     if (found := _KINDS.get(name)) == "text":
+        if isinstance(value := block.get("text"), str):
+            return value
         value = first(block, ("text", "value", "refusal", "content"))
         value = value.get("value") if isinstance(value, dict) else value  # The Assistants API nests it.
         if isinstance(value, str | int | float):

@@ -4,8 +4,8 @@ A format turns its shape into the plain record, which `plain.to_episode` makes a
 
     {"messages": [...], "tools": [...], "id": ..., "success": ..., "completion": ..., "reward": ...}
 
-Only `messages` is required. `"padded": True` says that the row went through Arrow, so that nulls in a call's
-arguments are not meant. A tool is in OpenAI's or Anthropic's form. A message is one of
+Only `messages` is required. `"padded": True` says that the row went through Arrow, so that nulls in a
+call's arguments are not meant. A tool is in OpenAI's or Anthropic's form. A message is one of
 
     {"role": "system" or "user", "content": TEXT}
     {"role": "assistant", "content": TEXT, "reasoning_content": TEXT, "weight": 0 or 1,
@@ -14,7 +14,8 @@ arguments are not meant. A tool is in OpenAI's or Anthropic's form. A message is
 
 where all but the role may be absent or None, and other keys are not looked at. A format need not parse
 thoughts or calls in a reply's text, match results with calls, or resolve schemas. For a part that is in a
-usual chat form it can use `chat.read`, `chat.messages`, `chat.outcome`, `blocks.text` and `blocks.result_text`.
+usual chat form it can use `chat.read`, `chat.messages`, `chat.outcome`, `blocks.text` and
+`blocks.result_text`.
 
 A format never guesses. What it cannot read rightly raises a ValueError with the cause, and the reader adds
 the file and the line. Any other of `FAULTS`, such as the KeyError of a missing key, counts as damage too.

@@ -1,12 +1,15 @@
 """Matches each result with the call that it was meant for: by id, else by name, else by order."""
 
+import collections
 import dataclasses
+import functools
 import re
 from typing import Any
 
 from agent_rl.data.logs import blocks
 from agent_rl.episode import Message
 
+MAX_UNORDERED_CALLS = 1000
 _TAGGED_RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>|\Z)", re.DOTALL)
 _RESULT_KEYS = {"role", "tool_call_id", "name", "content"}
 
@@ -27,6 +30,8 @@ def paired(messages: list[Message]) -> list[Message]:
 
     Templates pair results with calls by their order, so each reply is followed by its results in that order.
     """
+    if _is_in_order(messages):
+        return _renamed(messages)
     exchanges = [_Exchange(None, [], [], {})]
     for message in messages:
         last = exchanges[-1]
@@ -38,13 +43,53 @@ def paired(messages: list[Message]) -> list[Message]:
             last.after.append(message)
     done: list[_Exchange] = []
     waiting: dict[str, tuple[_Exchange, int]] = {}
+    seen: set[str] = set()
     for exchange in exchanges:
         if exchange.after and len(done) > 1 and not (done[-1].after or done[-1].results):
             _join_split_reply(done, exchange)
         if exchange.calls or exchange.after:
-            _match(exchange, waiting)
+            _match(exchange, waiting, seen)
         done.append(exchange)
-    return _flat(done)
+    return _renamed(_flat(done))
+
+
+def _is_in_order(messages: list[Message]) -> bool:
+    """Whether each call is followed by its result already, as in most logs."""
+    due: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] != "tool":
+            if due:
+                return False
+            due = message["tool_calls"][::-1] if "tool_calls" in message else due
+        elif not due or "<tool_response>" in message["content"]:
+            return False
+        else:
+            call = due.pop()
+            if message["tool_call_id"] != call["id"] or message["name"] not in (
+                None,
+                call["function"]["name"],
+            ):
+                return False
+    return True
+
+
+def _renamed(messages: list[Message]) -> list[Message]:
+    """Gives ids to calls whose results follow them in order."""
+    turn, answered, calls = -1, 0, []
+    for message in messages:
+        if message["role"] == "assistant":
+            turn, answered, calls = turn + 1, 0, message.get("tool_calls", [])
+            for index, call in enumerate(calls):
+                call["id"] = _new_id(turn, index)
+        elif message["role"] == "tool":
+            message["tool_call_id"], answered = calls[answered]["id"], answered + 1
+            message.pop("name", None)
+    return messages
+
+
+@functools.lru_cache(maxsize=1024)
+def _new_id(turn: int, index: int) -> str:
+    return f"c{turn:05d}{index:03d}"
 
 
 def _untagged(message: Message) -> list[Message]:
@@ -94,14 +139,13 @@ def _id(logged: Any) -> str:
     return "" if logged is None else str(logged)
 
 
-def _match(exchange: _Exchange, waiting: dict[str, tuple[_Exchange, int]]) -> None:
-    """Moves the results out of `after`. `waiting` has the calls of earlier replies that are still open."""
+def _match(exchange: _Exchange, waiting: dict[str, tuple[_Exchange, int]], seen: set[str]) -> None:
+    """Moves the results out of `after`. Of earlier calls, `seen` has all ids and `waiting` the open ones."""
     calls, results = exchange.calls, exchange.results
-    if len(calls) == 1 == len(exchange.after):  # Nearly always.
-        only = exchange.after[0]
-        if only["role"] == "tool" and only["tool_call_id"] == calls[0]["id"]:
-            results[0], exchange.after = only["content"], []
-            return
+    if len(calls) > MAX_UNORDERED_CALLS < len(exchange.after):
+        raise ValueError(
+            f"a reply makes more than {MAX_UNORDERED_CALLS:,} calls, and their results are not in order"
+        )
     places: dict[str, list[int]] = {}
     for index, call in enumerate(calls):
         if logged := _id(call["id"]):
@@ -118,7 +162,8 @@ def _match(exchange: _Exchange, waiting: dict[str, tuple[_Exchange, int]]) -> No
             earlier.results[index] = message["content"]
         else:
             rest.append(message)
-    exchange.after = _match_without_ids(exchange, rest) if rest else rest
+    exchange.after = _match_without_ids(exchange, rest, seen) if rest else rest
+    seen.update(places)
     if len(results) < len(calls):
         waiting.update(
             {key: (exchange, i) for key, found in places.items() for i in found if i not in results}
@@ -135,43 +180,43 @@ def _place(exchange: _Exchange, among: list[int], result: Message) -> bool:
     return bool(free)
 
 
-def _match_without_ids(exchange: _Exchange, messages: list[Message]) -> list[Message]:
+def _match_without_ids(exchange: _Exchange, messages: list[Message], seen: set[str]) -> list[Message]:
     """The messages that answer no call. A result among them answers an action in plain text."""
     calls, rest = exchange.calls, []
     names = [call["function"]["name"] for call in calls]
     for message in messages:
-        name = message.get("name")
+        name = str(message.get("name") or "").removeprefix("functions.")
         if not (name and _place(exchange, [i for i, known in enumerate(names) if known == name], message)):
             rest.append(message)
-    others = []
+    results = [message for message in rest if message["role"] == "tool"]
+    # One name on the results of all calls, such as the agent's, says nothing about any of them.
+    is_general = len(results) == len(calls) and all(one["name"] == results[0]["name"] for one in results)
+    others, free = [], collections.deque(range(len(calls)))
     for message in rest:
+        while free and free[0] in exchange.results:
+            free.popleft()
         if message["role"] != "tool":
             others.append(message)
-            continue
-        free = [index for index in range(len(calls)) if index not in exchange.results]
-        if not free:
+        elif not free:
             others.append({"role": "user", "content": message["content"]})
-        elif len(calls) > 1 and _id(message["tool_call_id"]) and _id(calls[free[0]]["id"]):
-            raise ValueError(f"a result is for the call {message['tool_call_id']!r:.40}, which was not made")
-        elif len(calls) > 1 and message["name"] in names:
-            raise ValueError(f"there are more results from {message['name']!r:.40} than calls of it")
-        elif len(set(names) - {""}) > 1 and message["name"]:
-            raise ValueError(f"a result is from {message['name']!r:.40}, which was not called")
         else:
+            logged, name = _id(message["tool_call_id"]), message["name"]
+            is_foreign = bool(name and names[free[0]])
+            if logged and _id(calls[free[0]]["id"]) and (len(calls) > 1 or is_foreign or logged in seen):
+                raise ValueError(f"a result is for the call {logged!r:.40}, which is not open")
+            if is_foreign and not is_general:
+                raise ValueError(f"a result is from {name!r:.40}, and no such call is open")
             exchange.results[free[0]] = message["content"]
     return others
 
 
 def _flat(exchanges: list[_Exchange]) -> list[Message]:
     messages = []
-    for turn, exchange in enumerate(exchanges, start=-1):
+    for exchange in exchanges:
         if exchange.reply:
             messages.append(exchange.reply)
-        last = max(exchange.results) if exchange.results else -1
-        for index, call in enumerate(exchange.calls):
-            call["id"] = f"c{turn:05d}{index:03d}"
-            if index <= last:  # An empty result keeps the later ones in their places.
-                text = exchange.results.get(index, "")
-                messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+        for index in range(max(exchange.results, default=-1) + 1):
+            text = exchange.results.get(index, "")  # An empty result keeps the later ones in their places.
+            messages.append({"role": "tool", "tool_call_id": None, "content": text})
         messages += exchange.after
     return messages

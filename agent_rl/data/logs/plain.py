@@ -10,7 +10,7 @@ from agent_rl.data.logs import arrow, blocks
 from agent_rl.data.logs.blocks import to_json
 from agent_rl.data.logs.interface import Record
 from agent_rl.data.logs.pairing import paired
-from agent_rl.episode import Action, Episode, Message, Task, Tool, Turn
+from agent_rl.episode import Action, Episode, Message, Task, Tool, ToolCall, Turn
 
 _SCHEMA_KEYS = (
     "parameters",
@@ -95,13 +95,14 @@ def _message(logged: Message, tools: list[Tool], padded: bool) -> Message:
 def _reply(logged: Message, content: str, tools: list[Tool], padded: bool) -> Message:
     calls = [_call(call, tools, padded) for call in logged.get("tool_calls") or ()]
     thought = ""
-    if calls and content:
-        thought, content = _beside_calls(content, calls, tools)
+    if calls:
+        if "<" in content or "[" in content or "{" in content:  # Thoughts and calls are marked so.
+            thought, content = _beside_calls(content, calls, tools)
     elif content:
         action = parse_reply(content, tools)
         thought, content = action.reasoning, action.text
         if action.calls:
-            calls = [call | {"id": None} for call in action.to_message(0)["tool_calls"]]
+            calls = list(map(_parsed_call, action.calls))
     message: Message = {"role": "assistant", "content": content}
     if reasoning := logged.get("reasoning_content"):
         is_copy = thought in _text(reasoning, "a reply's reasoning")
@@ -115,6 +116,11 @@ def _reply(logged: Message, content: str, tools: list[Tool], padded: bool) -> Me
     elif weight is not None and weight != 1:
         raise ValueError(f"a reply has the weight {weight!r:.40}; only 0 and 1 can be honoured")
     return message
+
+
+def _parsed_call(call: ToolCall) -> dict[str, Any]:
+    arguments = call.raw if call.error else to_json(call.arguments)
+    return {"id": None, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def _beside_calls(content: str, calls: list[dict[str, Any]], tools: list[Tool]) -> tuple[str, str]:

@@ -27,26 +27,35 @@ _NOTE = re.compile(
 _ARGUMENT_KEYS = ("arguments", "input", "parameters", "args", "params", "tool_input")
 _NAME_KEYS = ("name", "function", "tool_name", "toolName", "function_name", "tool")
 ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "toolCallId", "toolUseId")
-_RESULT_KEYS = ("content", "output", "result", "response", "value")
-_BESIDE_ARGUMENTS = frozenset({*_ARGUMENT_KEYS, *_NAME_KEYS, *ID_KEYS, *_RESULT_KEYS[1:4], "index", "caller"})
+_OUTPUT_KEYS = ("output", "result", "response")
+_OPENAI_CALL = {"id", "type", "function"}
+_ANTHROPIC_CALL = {"id", "type", "name", "input"}
+_BESIDE_ARGUMENTS = frozenset({*_ARGUMENT_KEYS, *_NAME_KEYS, *ID_KEYS, *_OUTPUT_KEYS, "index", "caller"})
 
 
 def read(entry: Message, content: Any) -> list[Message]:
     """The reply in plain form. One that holds the results of a server's tools is several messages."""
-    reply: Message = {"role": "assistant", "content": content}
-    found = [reply] if content is None or isinstance(content, str) else _from_blocks(content)
-    replies = [message for message in found if message["role"] == "assistant"]
-    if entry.keys() <= _USUAL:
-        specs = entry.get("tool_calls")
+    if content is None or isinstance(content, str):
+        found: list[Message] = [{"role": "assistant", "content": content}]
     else:
-        specs = next(filter(None, map(entry.get, _CALL_KEYS)), None)
+        found = _from_blocks(content)
+    is_usual = entry.keys() <= _USUAL
+    specs = entry.get("tool_calls") if is_usual else next(filter(None, map(entry.get, _CALL_KEYS)), None)
+    if is_usual and not specs:
+        return found
+    replies = found if len(found) == 1 else [message for message in found if message["role"] == "assistant"]
     if specs:
-        known = replies[-1].get("tool_calls") or []  # Some libraries log a call as a block and as a key.
-        more = [one for one in calls(specs) if not (one["id"] and any(one["id"] == k["id"] for k in known))]
-        replies[-1]["tool_calls"] = known + more
-    if not entry.keys() <= _USUAL:
+        made = calls(specs)
+        if known := replies[-1].get("tool_calls"):  # Some libraries log a call as a block and as a key.
+            made = known + [one for one in made if not any(_is_same(one, other) for other in known)]
+        replies[-1]["tool_calls"] = made
+    if not is_usual:
         _read_other_keys(entry, replies)
     return found
+
+
+def _is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return one["id"] == other["id"] if one["id"] and other["id"] else one["function"] == other["function"]
 
 
 def of_calls(entry: Message, content: Any) -> Message:
@@ -55,17 +64,20 @@ def of_calls(entry: Message, content: Any) -> Message:
     if not content and entry.get("name"):
         specs = [{key: entry[key] for key in ("id", "name", *ID_KEYS, *_ARGUMENT_KEYS) if key in entry}]
         entry = {key: value for key, value in entry.items() if key not in specs[0]}
-    elif isinstance(rest, str) and "<tool_call>" in rest and rest is blocks.parsed(rest):
-        return read(entry, content)[0]
-    elif any(map(entry.get, _CALL_KEYS)):
+    elif any(map(entry.get, _CALL_KEYS)) or ("<tool_call>" in str(rest) and rest is blocks.parsed(rest)):
         return read(entry, content)[0]
     else:
         specs = blocks.parsed(rest)
         if (found := blocks.listed(specs)) and all(blocks.kind(block) == "text" for block in found):
             specs = blocks.parsed(blocks.joined(found))
-    reply = {"role": "assistant", "content": "", "reasoning_content": reasoning, "tool_calls": calls(specs)}
+    reply: Message = {
+        "role": "assistant",
+        "content": "",
+        "reasoning_content": reasoning,
+        "tool_calls": calls(specs),
+    }
     if len(reply["tool_calls"]) == 1 and not reply["tool_calls"][0]["id"]:
-        reply["tool_calls"][0]["id"] = blocks.first(entry, ID_KEYS)
+        reply["tool_calls"][0] = reply["tool_calls"][0] | {"id": blocks.first(entry, ID_KEYS)}
     if not entry.keys() <= _USUAL:
         _read_other_keys(entry, [reply])
     return reply
@@ -77,34 +89,37 @@ def _from_blocks(content: Any) -> list[Message]:
         if isinstance(content, dict) and content.keys() & {"role", "parts", *_CALL_KEYS}:
             raise ValueError("a reply's content is itself a message")
         return [{"role": "assistant", "content": blocks.to_json(content)}]
-    reply: Message = {"role": "assistant", "content": []}
+    reply: Message = {"role": "assistant"}
     messages = [reply]
+    said: list[blocks.Block] = []
     for block in found:
         kind = blocks.kind(block)
         if kind == "result":
             messages.append(result(block))
             continue
         if messages[-1] is not reply:
-            messages.append(reply := {"role": "assistant", "content": []})
+            reply["content"], said = blocks.joined(said), []
+            messages.append(reply := {"role": "assistant"})
         if kind == "call":
-            reply.setdefault("tool_calls", []).extend(calls(block.get("value") or block))
+            made = calls(block["value"]) if block.get("value") else [_call(block)]
+            reply.setdefault("tool_calls", []).extend(made)
         elif kind != "thought":
-            reply["content"].append(block)
+            said.append(block)
         elif thought := blocks.thought(block):
             reply["reasoning_content"] = "\n".join(filter(None, [reply.get("reasoning_content"), thought]))
         if "weight" in block and block["weight"] not in (1, None):
             raise ValueError("a part of a reply has a weight of its own; only a whole reply can have one")
-    for message in messages:
-        if message["role"] == "assistant":
-            message["content"] = blocks.joined(message["content"])
+    reply["content"] = blocks.joined(said)
     return messages
 
 
 def result(block: blocks.Block) -> Message:
     """The tool message in a block."""
     content = block.get("content")
+    if len(block) == 3 and isinstance(content, str) and "tool_use_id" in block:  # As Anthropic's mostly are.
+        return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
     if content is None:
-        content = blocks.first(block, _RESULT_KEYS)
+        content = blocks.first(block, (*_OUTPUT_KEYS, "value"))
         if isinstance(content, dict) and content.keys() == {"type", "value"}:  # Vercel's AI SDK.
             content = content["value"]
         if content is None and (keys := _unknown(block, _BESIDE_ARGUMENTS | {"cache_control"})):
@@ -118,15 +133,20 @@ def result(block: blocks.Block) -> Message:
 
 
 def calls(specs: Any) -> list[dict[str, Any]]:
-    """One call or a list of them, each of which may be JSON text. Text that is no JSON is a malformed call."""
-    specs = blocks.parsed(specs)
-    return [_call(spec) for spec in specs] if isinstance(specs, list) else [_call(specs)]
+    """One call or a list of them. Each may be JSON text, and other text is a malformed call."""
+    specs = specs if isinstance(specs, list) else blocks.parsed(specs)
+    return list(map(_call, specs)) if isinstance(specs, list) else [_call(specs)]
 
 
 def _call(spec: Any) -> dict[str, Any]:
     if not isinstance(spec, dict) and not isinstance(spec := blocks.parsed(spec), dict):
         return {"id": None, "function": {"name": "", "arguments": blocks.result_text(spec) or "null"}}
     function = spec.get("function")
+    if spec.keys() == _OPENAI_CALL and isinstance(function, dict):
+        if function.get("name") and function.get("arguments"):
+            return spec
+    elif spec.keys() == _ANTHROPIC_CALL:
+        return {"id": spec["id"], "function": {"name": spec["name"], "arguments": spec["input"]}}
     if isinstance(function, str) and function.startswith("{"):
         function = blocks.parsed(function)
     if not isinstance(function, dict):
@@ -139,11 +159,11 @@ def _call(spec: Any) -> dict[str, Any]:
         arguments = blocks.first(spec, _ARGUMENT_KEYS)
     if arguments is None and (keys := _unknown(function, _BESIDE_ARGUMENTS)):
         raise ValueError(f"the call of {name!r:.40} has no arguments, and the unknown key {keys[0]!r:.40}")
-    call = {"id": spec.get("id"), "function": {"name": name, "arguments": arguments}}
-    if len(spec) > 3 or call["id"] is None:  # More than OpenAI's id, type and function.
-        call["id"] = blocks.first(spec, (*ID_KEYS, "id"))
-        call["result"] = blocks.first(spec, _RESULT_KEYS[1:4])
-    return call
+    return {
+        "id": blocks.first(spec, (*ID_KEYS, "id")),
+        "function": {"name": name, "arguments": arguments},
+        "result": blocks.first(spec, _OUTPUT_KEYS),
+    }
 
 
 def _unknown(holder: Message, known: frozenset[str]) -> list[str]:
@@ -182,13 +202,13 @@ def _attach_results(entry: Message, made: list[dict[str, Any]]) -> None:
         return
     if not isinstance(results, list) or len(results) != len(made):
         raise ValueError("a reply holds results, but not one for each call")
-    for call, logged in zip(made, results, strict=True):
+    for index, (call, logged) in enumerate(zip(made, results, strict=True)):
         found = result(logged) if isinstance(logged, dict) else {"content": logged}
         if found.get("name") not in (None, call["function"]["name"]) or (
             call["id"] and found.get("tool_call_id") not in (None, call["id"])
         ):
             raise ValueError("the results in a reply are not in the order of its calls")
-        call["result"] = found["content"]
+        made[index] = call | {"result": found["content"]}
 
 
 def _weight(entry: Message) -> float:

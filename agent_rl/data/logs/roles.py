@@ -23,39 +23,43 @@ _JOINT = "\n</tool_response>\n<tool_response>\n"
 
 def messages(entries: Sequence[Message]) -> list[Message]:
     """These messages in plain form."""
-    logged = [one for entry in entries for one in _with_roles(entry)]
+    logged: list[tuple[str, Message]] = []
+    for entry in entries:
+        role = _ROLES.get(str(entry.get("role") or entry.get("from")))
+        if role and "channel" not in entry:
+            logged.append((role, entry))
+        else:
+            logged += _with_roles(entry)
+    roles = ["", *[role for role, _ in logged], ""]
     found: list[Message] = []
     calls: list[dict[str, Any]] = []
-    previous = ""
-    for index, (role, entry) in enumerate(logged):
+    for previous, (role, entry), following in zip(roles, logged, roles[2:], strict=False):
         if (content := entry.get("content")) is None:
             content = _content(entry, role)
         if role in ("system", "user", "tool"):
-            is_last = "from" in entry and (index + 1 == len(logged) or logged[index + 1][0] != "tool")
-            found += _observed(role, entry, content, calls, may_be_joined=is_last and previous != "tool")
-        else:
-            if role == "thought":
-                new = replies.read(entry, [{"type": "thinking", "thinking": content}])
+            may_be_joined = len(calls) > 1 and "from" in entry and "tool" not in (previous, following)
+            if isinstance(content, str) and len(entry) - ("tool_call_id" in entry) == 2 and not may_be_joined:
+                call_id = entry.get("tool_call_id")  # Most messages need no more than this.
+                found.append(
+                    {"role": "tool" if call_id else role, "tool_call_id": call_id, "content": content}
+                )
             else:
-                new = [replies.of_calls(entry, content)] if role == "call" else replies.read(entry, content)
-            if entry.get("mask") is not None and _is_masked(entry, logged):
-                new = [message | {"weight": 0} for message in new]
-            goes_on = previous == "thought" or (role == "call" and previous in ("assistant", "call"))
-            if goes_on and found[-1]["role"] == "assistant":
-                new[0] = joined_replies([found.pop(), new[0]])
-            found += new
-            calls = new[-1].get("tool_calls") or []
-            if calls and calls[0].get("result") is not None:
-                if index + 1 == len(logged) or logged[index + 1][0] != "tool":
-                    found += [
-                        {
-                            "role": "tool",
-                            "tool_call_id": c["id"],
-                            "content": blocks.result_text(c.get("result")),
-                        }
-                        for c in calls
-                    ]
-        previous = role
+                found += _observed(role, entry, content, calls, may_be_joined)
+            continue
+        if role == "thought":
+            content = [{"type": "thinking", "thinking": content}]
+        new = [replies.of_calls(entry, content)] if role == "call" else replies.read(entry, content)
+        if entry.get("mask") is not None and _is_masked(entry, logged):
+            new = [message | {"weight": 0} for message in new]
+        goes_on = previous == "thought" or (role == "call" and previous in ("assistant", "call"))
+        if goes_on and found[-1]["role"] == "assistant":
+            new[0] = joined_replies([found.pop(), new[0]])
+        found += new
+        calls = new[-1].get("tool_calls") or []
+        for call in calls if following != "tool" else ():
+            if call.get("result") is not None:
+                text = blocks.result_text(call["result"])
+                found.append({"role": "tool", "tool_call_id": call["id"], "content": text})
     return found
 
 
@@ -81,11 +85,13 @@ def _with_roles(entry: Message) -> list[tuple[str, Message]]:
 
 
 def _content(entry: Message, role: str) -> Any:
+    if isinstance(value := entry.get("value"), str):
+        return value
     keys = (*replies.CONTENT_KEYS, "output", "result") if role == "tool" else replies.CONTENT_KEYS
     content = blocks.first(entry, (*keys, "system_prompt") if role == "system" else keys)
     if content is None and role in ("system", "user", "tool") and not entry.keys() & keys:
         raise ValueError(f'a {role} message has no "content" or "value"')
-    if isinstance(content, list) and content is entry.get("parts"):
+    if content is entry.get("parts") and isinstance(content, list):
         return [{"text": part} if isinstance(part, str) else part for part in content]
     return content
 
@@ -106,19 +112,23 @@ def _observed(
         raise ValueError(f"a {role} message makes calls")
     found: list[Message] = []
     if isinstance(content, list) and (parts := blocks.listed(content)):
-        found = [replies.result(part) for part in parts if blocks.kind(part) == "result"]
+        rest = []
+        for part in parts:
+            if blocks.kind(part) == "result":
+                found.append(replies.result(part))
+            else:
+                rest.append(part)
         if found:
-            rest = blocks.joined([part for part in parts if blocks.kind(part) != "result"])
-            return [*found, {"role": "user", "content": rest}] if rest else found
+            text = blocks.joined(rest) if rest else ""
+            return [*found, {"role": "user", "content": text}] if text else found
     if role == "system" or (role == "user" and not entry.get("tool_call_id")):
         return [{"role": role, "content": blocks.text(content)}]
     text = blocks.result_text(content)
     if not text and isinstance(entry.get("error"), str | dict):
         text = blocks.result_text(entry["error"])
-    if may_be_joined and len(calls) > 1:  # ShareGPT answers parallel calls with one observation.
-        results = (
-            text.split(_JOINT) if _JOINT in text and "<tool_response>" != text[:15] else blocks.parsed(text)
-        )
+    if may_be_joined:  # ShareGPT answers parallel calls with one observation.
+        is_abutted = _JOINT in text and not text.startswith("<tool_response>")
+        results = text.split(_JOINT) if is_abutted else blocks.parsed(text)
         if isinstance(results, list) and len(results) == len(calls):
             return [{"role": "tool", "content": blocks.result_text(result)} for result in results]
     if (call_id := blocks.first(entry, replies.ID_KEYS)) is None:

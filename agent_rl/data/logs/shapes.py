@@ -87,7 +87,7 @@ class Shapes:
         return None
 
     def _stream_format(self, values: Iterable[Any]) -> EventFormat | None:
-        """The first value that is claimed decides, but for a bare message, which may be a stray or an event."""
+        """The first value that is claimed decides, unless it is a bare message, which may be a stray."""
         loose = None
         for value in itertools.islice(values, _HEAD):
             if (format := self._format(value)) is chat.LOOSE_MESSAGES:
