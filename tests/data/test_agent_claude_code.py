@@ -177,3 +177,8 @@ def test_a_bad_event_is_named_and_loses_only_its_own_conversation(tmp_path, bad,
 def test_events_in_a_circle_are_refused(tmp_path):
     faults = read(tmp_path, event("u", "a", "user", "Hello."), said("a", "u", "Hi."))[1]
     assert faults == ["2: the events follow each other in a circle"]
+
+
+def test_a_message_in_an_unknown_event_without_a_uuid_is_not_passed_over(tmp_path):
+    lines = [{"type": "User", "message": user("Hello.")}, {"type": "assistant", "message": reply("Hi.")}]
+    assert read(tmp_path, *lines) == ([], ["1: a message is in an event of the unknown type 'User'"])

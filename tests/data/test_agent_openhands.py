@@ -100,6 +100,14 @@ def test_a_condensation_starts_an_episode_without_the_forgotten_events(tmp_path)
     ]
 
 
+def test_no_action_is_dropped_or_given_to_the_wrong_side(tmp_path):
+    done = action(1, "message", content="Seen.")
+    assert conversations(tmp_path, action(0, "read", "user", path="a"), done) == [
+        [user('User ran the action read:\n{"path": "a"}'), reply("Seen.")]
+    ]
+    assert "the source 'Agent'" in read(tmp_path, action(0, "run", "Agent", command="ls"), done)[1][0]
+
+
 def test_one_event_and_mixed_conversations_are_refused(tmp_path):
     assert "join its folder with" in read(tmp_path, CLASSIC[4])[1][0]
     assert read(tmp_path, *CLASSIC, *CLASSIC) == (

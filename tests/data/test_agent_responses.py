@@ -170,6 +170,11 @@ def test_an_unknown_item_loses_only_its_own_codex_session(tmp_path):
     assert faults == ["3: an item has the type 'hologram_call', which cannot be read"]
 
 
+def test_an_item_in_an_unknown_envelope_is_not_passed_over(tmp_path):
+    lines = [META, line("world_state", files=1), *rollout(ITEMS[0]), line("parcel", **ITEMS[3])]
+    assert read(tmp_path, *lines) == ([], ["4: an item has the type 'parcel', which cannot be read"])
+
+
 def test_items_that_went_through_arrow(tmp_path):
     nulls = dict.fromkeys(key for item in ITEMS for key in item)
     assert conversations(tmp_path, {"messages": [nulls | item for item in ITEMS]}) == [BOTH]

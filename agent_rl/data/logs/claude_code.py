@@ -181,7 +181,7 @@ def _entry(event: dict[str, Any]) -> Message | None:
     if kind == "attachment" and event["attachment"].get("type") == "queued_command":
         return {"role": "user", "content": _blocks(event["attachment"]["prompt"])}
     if kind not in ("user", "assistant"):
-        if "uuid" in event and chat.is_message(event.get("message")):
+        if kind != "api-request-blob" and chat.is_message(event.get("message")):  # A blob is a copy.
             raise ValueError(f"a message is in an event of the unknown type {kind!r:.40}")
         return None
     message = event["message"]

@@ -87,6 +87,8 @@ def read(events: Iterator[Event]) -> Iterator[tuple[int, Record | ValueError]]:
             yield from context.finish()
             undone = context.turns()[-payload["num_turns"] :]
             context = context.continued(context.items[: undone[0]] if undone else context.items)
+        elif kind not in _ENVELOPES and ("role" in payload or "call_id" in payload):
+            context.items.append((line, {"type": kind}))  # It holds an item, so it must not be passed over.
         contexts.check_length(len(context.items))
     yield from context.finish()
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agent_rl.data.logs import chat, contexts, openhands_sdk
+from agent_rl.data.logs import blocks, chat, contexts, openhands_sdk
 from agent_rl.data.logs.interface import MAX_EVENTS, Event, EventFormat, Record, RecordFormat
 from agent_rl.data.logs.openhands_sdk import View, shell_output
 from agent_rl.episode import Message
@@ -26,6 +26,8 @@ def is_event(value: Any) -> bool:
 
 def _action(event: dict[str, Any], view: View) -> Iterator[Message]:
     kind, args, metadata = event["action"], event["args"], event.get("tool_call_metadata")
+    if event["source"] not in ("agent", "user", "environment"):
+        raise ValueError(f"an action has the source {event['source']!r:.40}; expected agent or user")
     if kind == "system":
         view.tools = args.get("tools")
         yield {"role": "system", "content": args["content"]}
@@ -43,6 +45,8 @@ def _action(event: dict[str, Any], view: View) -> Iterator[Message]:
         yield {"role": "assistant", "content": args.get("thought"), "tool_calls": [call]}
     elif kind == "run":
         yield {"role": "user", "content": f"User executed the command:\n{args['command']}"}
+    else:
+        yield {"role": "user", "content": f"User ran the action {kind}:\n{blocks.to_json(args)}"}
 
 
 def _observation(event: dict[str, Any], agents_actions: set[Any]) -> Message:
