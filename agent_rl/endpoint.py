@@ -32,7 +32,11 @@ _EXTENSIONS = ("top_k", "min_p", "repetition_penalty")
 _UNKNOWN_FIELD = re.compile(
     r"(unknown|unrecognized|unexpected|extra)\W+(\w+\W+)?(param|arg|field|input|key)", re.I
 )
-_WHOLE = ("", "stop", "tool_calls", "tool_call", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use", "complete")  # fmt: skip
+_WHOLE = (
+    "", "stop", "tool_calls", "tool_call", "function_call", "eos", "eos_token", "stop_sequence",
+    "end_turn", "tool_use", "complete",
+)  # fmt: skip
+"""What servers call the end of a reply that the model finished."""
 _CUT = ("length", "max_tokens", "model_length")
 
 

@@ -17,13 +17,20 @@ Tool = dict[str, Any]
 
 Actor = Literal["chooser", "executor", "script"]
 
+REFUSED = "refused/"
+"""With a parameter's name after it, the metric that counts a harness's requests that were refused for it."""
+
 
 def plain_message(message: Any) -> Message:
     """A message from outside with only the fields that a model sees, and its content as one text."""
     roles = ("system", "developer", "user", "assistant", "tool")
     if not isinstance(message, dict) or message.get("role") not in roles:
         raise UsageError(f"A message must be an object whose role is one of {', '.join(roles)}.")
-    content = message.get("content") or ""
+    if message.get("function_call") or message.get("audio"):
+        raise UsageError("A message cannot have function_call or audio. Use tool_calls, and text.")
+    if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
+        message = {**message, "reasoning_content": message["reasoning"]}  # vLLM's name for it.
+    content = message.get("content") or message.get("refusal") or ""
     try:
         parts = [content] if isinstance(content, str) else [part["text"] for part in content]
         plain: Message = {"role": message["role"].replace("developer", "system"), "content": "\n".join(parts)}

@@ -20,6 +20,7 @@ from tests.fake_endpoint import FakeEndpoint, completion
 
 pytest.importorskip("openai", reason="install the endpoint extra")
 HELLO = [{"role": "user", "content": "Hello"}]
+PLAIN = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -53,7 +54,7 @@ def test_calls_reasoning_and_malformed_arguments_are_read(serve):
     assert action.calls[0] == ToolCall("f", {"a": 1})
     assert (action.calls[1].raw, action.reasoning) == ('{"a": ', "Hm.")
     expected = {"messages": HELLO, "model": "m", "max_tokens": 8, "temperature": 0.0, "seed": 5}
-    assert server.requests[0] == expected | {"tools": tools, "stop": ["\n"]}
+    assert server.requests[0] == expected | PLAIN | {"tools": tools, "stop": ["\n"]}
 
     submit(client, [*HELLO, action.to_message(0)]).result()
     sent = server.requests[1]["messages"][1]["tool_calls"]
@@ -128,6 +129,59 @@ def test_refused_parameters_are_respelled_once(serve):
     server, client = serve(answer, retries=0)
     assert [submit(client).result().action.text for _ in range(2)] == ["ok", "ok"]
     assert len(server.requests) == 4 and server.requests[-1]["max_completion_tokens"] == 8
+
+
+@pytest.mark.parametrize(
+    ("complaint", "kept"),
+    [
+        ("Unknown parameter: '{}'.", {"top_p"}),
+        ("Extra inputs are not permitted", {"top_p"}),
+        ("`top_p` must be < 1.0, and {} is not known", set()),
+    ],
+)
+def test_plain_sampling_is_asked_for_as_far_as_the_server_takes_it(serve, complaint, kept):
+    def answer(request):
+        refused = sorted(request.keys() & PLAIN.keys() - kept)
+        return (400, complaint.format(refused[0])) if refused else completion("ok")
+
+    server, client = serve(answer, retries=0)
+    assert submit(client).result().action.text == "ok"
+    before = len(server.requests)
+    submit(client).result()
+    assert [request.keys() & PLAIN.keys() for request in server.requests[before:]] == [kept]
+
+
+def test_a_refusal_that_only_quotes_the_request_changes_no_later_one(serve):
+    server, client = serve(
+        lambda r: completion("ok") if r["messages"] == HELLO else (400, f"Bad role in {r}")
+    )
+    assert "Bad role" in str(submit(client, [{"role": "user", "content": "?"}]).exception())
+    submit(client).result()
+    assert server.requests[-1].items() >= PLAIN.items() and "seed" in server.requests[-1]
+
+
+@pytest.mark.parametrize(("reason", "tries"), [("abort", 2), ("error", 2), ("content_filter", 1)])
+def test_a_reply_that_the_server_broke_off_is_a_failed_request(serve, reason, tries):
+    server, client = serve(lambda _: completion("Half an", reason), retries=1)
+    with pytest.raises(EndpointError, match=f"finish_reason '{reason}'"):
+        submit(client).result()
+    assert len(server.requests) == tries
+
+
+def test_reasoning_is_read_beside_an_empty_reasoning_content(serve):
+    _, client = serve([completion("Six.", reasoning="Two each.", reasoning_content=None)])
+    assert submit(client).result().action == Action("Six.", reasoning="Two each.")
+
+
+def test_what_a_harness_demands_is_passed_on(serve):
+    server, client = serve([completion("ok")])
+    submit(client, must_call="f", template={"reasoning_effort": "none", "enable_thinking": False}).result()
+    (request,) = server.requests
+    assert request["tool_choice"] == {"type": "function", "function": {"name": "f"}}
+    assert (request["reasoning_effort"], request["chat_template_kwargs"]) == (
+        "none",
+        {"enable_thinking": False},
+    )
 
 
 def test_concurrency_is_bounded_and_used(serve):

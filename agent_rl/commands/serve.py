@@ -1,7 +1,8 @@
 """Usage: agent-rl serve --model=RUN_OR_NAME [--port=N] [--host=ADDRESS] [--config.KEY=VALUE ...]
 
-Answers OpenAI chat requests at /v1. If the variable AGENT_RL_API_KEY is set, clients must send that key; any
-host but loopback demands one. The keys rollout.max_tokens (8192), rollout.max_reply_tokens (2048),
+Answers OpenAI's chat completions and Responses API, and Anthropic's Messages API, at /v1. If the variable
+AGENT_RL_API_KEY is set, clients must send that key; any host but loopback demands one.
+The keys rollout.max_tokens (8192), rollout.max_reply_tokens (2048),
 rollout.concurrency, rollout.stop, model.dtype, model.thinking and mesh.* apply.
 """
 

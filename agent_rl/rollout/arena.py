@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import logging
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from agent_rl.config import Config
 from agent_rl.envs.faults import describe
 from agent_rl.envs.protocol import Env
 from agent_rl.envs.runners import make_runner
-from agent_rl.episode import End, Episode
+from agent_rl.episode import REFUSED, End, Episode
 from agent_rl.errors import UsageError
 from agent_rl.rollout import scheduler
 from agent_rl.rollout.play import Turns, play
@@ -32,6 +33,7 @@ class Arena:
         self._reward = plugins.load(config.env.reward, "reward") if config.env.reward else None
         self.runner = make_runner(make_env, config.env.isolation, config.env.timeout)
         self._progress: scheduler.Progress | None = None
+        self._warned: set[str] = set()
 
     @contextlib.contextmanager
     def watched(self, progress: scheduler.Progress) -> Iterator[None]:
@@ -62,6 +64,7 @@ class Arena:
         if count > 1:
             shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]
             episodes = [Episode.from_record(next(shares[job.group % count])) for job in jobs]
+        self._settle_refusals(episodes)
         if episodes and not spare and all(map(broke, episodes)):
             raise UsageError(f"All {len(episodes)} episodes failed. {commonest_failure(episodes)}")
         return episodes
@@ -72,6 +75,21 @@ class Arena:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _settle_refusals(self, episodes: Sequence[Episode]) -> None:
+        """Warns once of each cause, and gives every episode its count, so that means are over all."""
+        for key in sorted(
+            {key for episode in episodes for key in episode.metrics if key.startswith(REFUSED)}
+        ):
+            counts = [episode.metrics.setdefault(key, 0.0) for episode in episodes]
+            if key not in self._warned:
+                self._warned.add(key)
+                logging.getLogger(__name__).warning(
+                    "%d requests in %d of %d episodes were refused because of %r, and the harness went on. "
+                    "Their rewards may not be the model's doing. Print the error in the harness, and mend "
+                    "the request.",
+                    *(sum(counts), sum(map(bool, counts)), len(counts), key.removeprefix(REFUSED)),
+                )
 
     def _settle_reward(self, episode: Episode) -> None:
         if self._reward and not episode.failed:

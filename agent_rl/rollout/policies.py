@@ -1,16 +1,18 @@
 """Who acts in an episode: a local model, or the environment's expert."""
 
+import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from agent_rl import seeds
-from agent_rl.chat import Chat
+from agent_rl.chat import Chat, Transcript
 from agent_rl.config import RolloutConfig
 from agent_rl.envs.faults import ContractError
 from agent_rl.envs.runners import Session
-from agent_rl.episode import Action, Episode, Message, Task, Tool, Turn
+from agent_rl.episode import Action, Episode, Message, Task, Tool, ToolCall, Turn
 from agent_rl.rollout.conversations import Conversations
 from agent_rl.rollout.scheduler import Play
 from agent_rl.sampling import Request, Sampler
@@ -39,6 +41,17 @@ class Asked:
     max_tokens: int | None = None
     watch: Callable[[Action], bool] | None = None
     """Is shown the reply as it grows, by a local model. Once it returns True, the reply ends."""
+    template: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Variables for the chat template."""
+    must_call: bool | str = False
+    """Whether the reply must hold a call, or the name of the tool that it must call."""
+    led: bool = False
+    """Whether a local model finds the start of that call already written, as context."""
+
+    def allows(self, action: Action) -> bool:
+        if isinstance(self.must_call, str):
+            return {call.name for call in action.calls} == {self.must_call}
+        return bool(action.calls) or not self.must_call
 
 
 class PolicyError(Exception):
@@ -113,10 +126,13 @@ class ModelAgent(Agent):
         self, messages: Sequence[Message], asked: Asked | None = None
     ) -> Play[tuple[Action, Turn] | None]:
         chat, config, job = self._policy.chat, self._policy.config, self._job
-        transcript = self._conversations.resume(messages, asked.tools) if asked else self._transcript
+        transcript = (
+            self._conversations.resume(messages, asked.tools, asked.template) if asked else self._transcript
+        )
         elsewhere = transcript.ids != self._transcript.ids
         context, starts_segment = transcript.prompt(messages)
-        length = len(transcript.ids)  # A hint has room of its own, so it displaces nothing.
+        lead = _start_of_call(transcript, asked) if asked and asked.led else []
+        length = len(transcript.ids) + len(lead)  # A hint has room of its own, so it displaces nothing.
         room = min(reply_limit(asked, config), config.max_tokens - length)
         if room < 1:
             if not self._turns:
@@ -125,6 +141,7 @@ class ModelAgent(Agent):
         if elsewhere:  # The last conversation stays cached for as long as there is room: it may go on.
             self.close()
             context, starts_segment, self._number = transcript.ids, True, next(self._policy.numbers)
+        context = context + lead
         self._ids = chat.hinted(context, job.hint) if starts_segment else self._ids + context
         if starts_segment and self._policy.record_hint:
             context = self._ids
@@ -132,7 +149,9 @@ class ModelAgent(Agent):
 
         def stopped(ids: Sequence[int]) -> bool:
             text = chat.decode(ids)
-            return any(one in text for one in stop) or bool(watch and watch(transcript.reply(ids, stop)))
+            return any(one in text for one in stop) or bool(
+                watch and watch(transcript.reply([*lead, *ids], stop))
+            )
 
         seed = seeds.derive(job.seed, self._turns)
         request = Request(
@@ -146,9 +165,11 @@ class ModelAgent(Agent):
         )
         sample = yield self._policy.sampler.submit(request)
         self._transcript, self._ids, self._turns = transcript, self._ids + sample.ids, self._turns + 1
-        action = transcript.reply(sample.ids, stop)
-        if asked:
-            self._conversations.keep([*messages, action.to_message(0)], asked.tools, transcript)
+        action = transcript.reply(lead + sample.ids, stop)
+        if asked and asked.allows(action):
+            self._conversations.keep(
+                [*messages, action.to_message(0)], asked.tools, asked.template, transcript
+            )
         return action, Turn(
             truncated=sample.truncated,
             context=context,
@@ -160,6 +181,18 @@ class ModelAgent(Agent):
 
     def close(self) -> None:
         self._policy.sampler.release(self._number)
+
+
+def _start_of_call(transcript: Transcript, asked: Asked) -> list[int]:
+    """The ids with which every call that is allowed begins, in the model's own syntax."""
+    spellings = []
+    for function in (tool["function"] for tool in asked.tools):
+        if asked.must_call in (True, function["name"]):
+            empty = [] if (function.get("parameters") or {}).get("required") else [{}]
+            for arguments in [{"A": 0}, {"z": 0}, *empty]:
+                call = Action(calls=(ToolCall(function["name"], arguments),))
+                spellings.append(copy.copy(transcript).force(call.to_message(0)))
+    return list(os.path.commonprefix(spellings))
 
 
 class ExpertPolicy(Policy):

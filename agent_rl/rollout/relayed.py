@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
+from agent_rl.chat import Chat
 from agent_rl.config import RolloutConfig
 from agent_rl.envs.faults import ContractError, EnvError
 from agent_rl.envs.protocol import Step
@@ -11,22 +13,31 @@ from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, End, Episode, Message, Turn
 from agent_rl.errors import UsageError
 from agent_rl.rollout import prefix
-from agent_rl.rollout.policies import Agent, Asked, Job, Policy, reply_limit
+from agent_rl.rollout.policies import Agent, Asked, Job, ModelPolicy, Policy, reply_limit
 from agent_rl.rollout.scheduler import Play
 from agent_rl.serving.protocol import ApiError, ChatRequest, Reply, context_full
 
 _MAX_REFUSALS = 8
 """A harness that asks on after so many refusals in a row is not going to stop."""
+_MAX_COUNTS = 10_000
+_DRAWS = 8
+NO_CALL = ApiError(
+    f"In {_DRAWS} tries the model did not make the call that tool_choice demands.",
+    code="no_tool_call",
+    param="tool_choice",
+)
 
 
 def turns(episode: Episode, job: Job, policy: Policy, session: Session, config: RolloutConfig) -> Play[End]:
     """Answers the requests of the `Relay` in `session`."""
-    event = yield session.call("run", job.task)
+    event = yield from _next(session, policy, "run", job.task)
+    if not isinstance(event, ChatRequest):
+        raise event if isinstance(event, EnvError) else ContractError("the harness only counted tokens")
     episode.messages, episode.tools = list(event.messages), event.tools
 
     for index, (action, observations) in enumerate(prefix.exchanges(job.task)):
         episode.messages.append(action.to_message(index))
-        event = yield session.call("harness", Reply(episode.messages[-1]))
+        event = yield from _next(session, policy, "harness", Reply(episode.messages[-1]))
         if isinstance(event, EnvError):
             raise event
         answers = _news(event.messages) if isinstance(event, ChatRequest) else None
@@ -38,7 +49,7 @@ def turns(episode: Episode, job: Job, policy: Policy, session: Session, config: 
         while isinstance(event, ChatRequest) and refusals < _MAX_REFUSALS:
             answer = yield from answerer.answer(event)
             refusals = refusals + 1 if isinstance(answer, ApiError) else 0
-            event = yield session.call("harness", answer)
+            event = yield from _next(session, policy, "harness", answer)
 
     if isinstance(event, Step):
         episode.success, episode.completion = bool(event.success), event.completion or 0.0
@@ -48,6 +59,20 @@ def turns(episode: Episode, job: Job, policy: Policy, session: Session, config: 
     elif isinstance(event, ContractError) or (isinstance(event, EnvError) and not refusals):
         raise event  # After a cap's refusal, an exception is how most harnesses stop.
     return answerer.end
+
+
+def _next(session: Session, policy: Policy, method: str, argument: Any) -> Play[Any]:
+    """What the harness does next, once its requests to count tokens are answered."""
+    for _ in range(_MAX_COUNTS):
+        event = yield session.call(method, argument)
+        if not (isinstance(event, ChatRequest) and event.count_only):
+            return event
+        method = "harness"
+        if isinstance(policy, ModelPolicy):
+            argument = counted(event, policy.chat)
+        else:
+            argument = ApiError("Only a local model can count tokens.", param="count_tokens")
+    raise EnvError(f"the harness counted tokens {_MAX_COUNTS} times in a row")
 
 
 class _Answerer:
@@ -69,11 +94,11 @@ class _Answerer:
             self.end = End.TURN_CAP
             return ApiError(f"The episode has had its {config.max_turns} replies.", code="turn_cap")
 
-        asked = Asked(request.tools, request.stop, request.max_tokens)
+        asked = as_asked(request)
         try:
-            acted = yield from self._agent.act(request.messages, asked)
+            acted = yield from drawn(self._agent, request.messages, asked)
         except UsageError as error:
-            raise EnvError(f"the harness sent messages that the model cannot take: {error}") from error
+            raise EnvError(f"the harness sent a request that the model cannot take: {error}") from error
         self.end = End.TOKEN_CAP
         if acted is None:
             return context_full(config.max_tokens)
@@ -92,14 +117,39 @@ class _Answerer:
         if turn.truncated and 0 < len(turn.tokens) < reply_limit(asked, config):
             return context_full(config.max_tokens)  # Half an action must not be carried out.
         self.end = End.DONE
-        return reply
+        return reply if asked.allows(action) else NO_CALL
+
+
+def as_asked(request: ChatRequest) -> Asked:
+    return Asked(request.tools, request.stop, request.max_tokens, None, request.template, request.must_call)
+
+
+def drawn(agent: Agent, messages: Sequence[Message], asked: Asked) -> Play[tuple[Action, Turn] | None]:
+    """The first sample that `asked` allows, or else the last. Only the first starts freely, and may think."""
+    for draw in range(_DRAWS):
+        acted = yield from agent.act(messages, dataclasses.replace(asked, led=draw > 0))
+        if acted is None or asked.allows(acted[0]):
+            break
+    return acted
+
+
+def counted(request: ChatRequest, chat: Chat) -> Reply | ApiError:
+    """The answer to a request that asks only for the length of its prompt."""
+    try:
+        ids, _ = chat.varied(request.template).transcript(request.tools).prompt(request.messages)
+    except UsageError as error:
+        return ApiError(str(error), param="messages")
+    return Reply({}, prompt_tokens=len(ids))
 
 
 def as_reply(request: ChatRequest, action: Action, turn: Turn, number: int, prompt_tokens: int) -> Reply:
     """What the client gets of an action. `number` goes into the ids of its calls."""
     if not request.parallel_calls:
         action = dataclasses.replace(action, calls=action.calls[:1])
-    return Reply(action.to_message(number), turn.truncated, prompt_tokens, len(turn.tokens))
+    text = "".join(turn.pieces)
+    stop = min((stop for stop in request.stop if stop in text), key=text.index, default=None)
+    logprobs = list(zip(turn.pieces, turn.logprobs, strict=True)) if request.logprobs else []
+    return Reply(action.to_message(number), turn.truncated, prompt_tokens, len(turn.tokens), stop, logprobs)
 
 
 def _news(messages: Sequence[Message]) -> list[Message]:

@@ -38,6 +38,8 @@ class _EndpointAgent(Agent):
                 seed=seeds.derive(self._job.seed, self._turns),
                 tools=asked.tools if asked else self._tools,
                 stop=[*config.stop, *(asked.stop if asked else ())],
+                must_call=asked.must_call if asked else False,
+                template=asked.template if asked else None,
             )
         except ContextFull as error:
             if self._turns:

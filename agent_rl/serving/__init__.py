@@ -1,1 +1,1 @@
-"""OpenAI's chat API over our sampler: for a user's harness in training, and for `agent-rl serve`."""
+"""Three chat APIs over our sampler: for a user's harness in training, and for `agent-rl serve`."""

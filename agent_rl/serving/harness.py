@@ -1,10 +1,13 @@
 """Runs a user's `run(task, base_url)` where an environment would run, and relays its chat requests."""
 
 import asyncio
+import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import queue
+import re
 import secrets
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -14,15 +17,19 @@ from agent_rl.envs.faults import ContractError, EnvError, describe
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.envs.results import checked_step
 from agent_rl.envs.runners import make_runner
-from agent_rl.episode import Action, Task
+from agent_rl.episode import REFUSED, Action, Task
 from agent_rl.errors import UsageError
-from agent_rl.serving.protocol import ApiError, ChatRequest, Reply
+from agent_rl.serving.fields import warn_unmet
+from agent_rl.serving.protocol import ApiError, ChatRequest, Reply, unsupported
 
 if TYPE_CHECKING:
     from agent_rl.serving.server import Call, Server
 
 _CHECKED_TASKS = 3
 _OUTCOME_KEYS = ("reward", "success", "completion", "metrics")
+_OWN_DOING = ("turn_cap", "context_length_exceeded", "no_tool_call")
+"""The refusals that follow from what the model wrote, and not from how the harness asks."""
+_MAX_CAUSES = 8
 _OVER = ApiError("This episode is over.", 410, "episode_over")
 _starting = threading.Lock()
 
@@ -74,6 +81,8 @@ class Relay:
         self._run, self._name = run, secrets.token_urlsafe(16)
         self._events: queue.SimpleQueue[Call | Step | EnvError] = queue.SimpleQueue()
         self._answered: list[tuple[ChatRequest, Reply]] = []
+        self._refused: collections.Counter[str] = collections.Counter()
+        self._last_refusal = ""
         self._call: Call | None = None
         self._thread: threading.Thread | None = None
         self._lock, self._closed = threading.Lock(), False
@@ -86,15 +95,14 @@ class Relay:
     def run(self, task: Task) -> ChatRequest:
         with _starting:
             server = _server()
-        server.routes[self._name] = self._receive
+        server.routes[self._name], server.listeners[self._name] = self._receive, self._count
         url = f"{server.address}/{self._name}/v1"
         self._thread = threading.Thread(target=self._work, args=(task, url), name="harness", daemon=True)
         self._thread.start()
         event = self._next()
         if isinstance(event, Step):
-            raise ContractError(
-                "the harness returned without calling the model. Point its client at base_url"
-            )
+            cause = self._last_refusal or "Point its client at base_url"
+            raise ContractError(f"the harness returned without calling the model. {cause}")
         if isinstance(event, EnvError):
             raise ContractError(f"before its first request, {event}")
         return event
@@ -108,6 +116,8 @@ class Relay:
         call, self._call = self._call, None
         if isinstance(answer, Reply):
             self._answered.append((call.request, answer))
+        elif answer.code not in _OWN_DOING:
+            self._count(answer)
         call.send(answer)
         return self._next()
 
@@ -115,7 +125,7 @@ class Relay:
         """Refuses what the harness still asks, and waits for it to end."""
         if self._thread is None:
             return
-        del _server().routes[self._name]
+        _server().forget(self._name)
         with self._lock:
             self._closed = True
         for event in [self._call, *(self._events.get() for _ in range(self._events.qsize()))]:
@@ -124,8 +134,21 @@ class Relay:
         self._thread.join()
 
     def _receive(self, call: "Call") -> None:
+        request = call.request
+        if request.samples > 1 or request.logprobs:
+            raise unsupported("n" if request.samples > 1 else "logprobs", "Only `agent-rl serve` takes it.")
+        for name in request.other_sampling:
+            warn_unmet(name, "in an episode the config decides how to sample")
         with self._lock:
             call.send(_OVER) if self._closed else self._events.put(call)
+
+    def _count(self, refusal: ApiError) -> None:
+        cause = re.sub(r"\[\d+\]|[^\w.]", "", refusal.param or refusal.code, flags=re.ASCII)[:40]
+        with self._lock:
+            self._refused[
+                cause if cause in self._refused or len(self._refused) < _MAX_CAUSES else "other"
+            ] += 1
+            self._last_refusal = f"Its request was refused: {refusal.message}"
 
     def _next(self) -> ChatRequest | Step | EnvError:
         while not isinstance(event := self._events.get(), Step | EnvError):
@@ -141,7 +164,10 @@ class Relay:
             outcome = self._run(task, url)
             if inspect.isawaitable(outcome):
                 outcome = asyncio.run(_awaited(outcome))
-            self._events.put(_as_step(outcome))
+            step = _as_step(outcome)
+            with self._lock:
+                refused = {REFUSED + cause: float(count) for cause, count in self._refused.items()}
+            self._events.put(dataclasses.replace(step, metrics={**step.metrics, **refused}))
         except ContractError as error:
             self._events.put(ContractError(f"the harness's outcome is wrong: {error}"))
         except BaseException as error:  # Also SystemExit, from code that calls sys.exit.

@@ -1,7 +1,9 @@
 """The HTTP side. It checks requests in a thread of its own, and hands them to whoever answers."""
 
 import asyncio
+import collections
 import contextlib
+import functools
 import ipaddress
 import secrets
 import socket
@@ -9,9 +11,11 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from agent_rl.episode import Action
 from agent_rl.errors import UsageError, missing_extra
-from agent_rl.serving import protocol
-from agent_rl.serving.protocol import ApiError, ChatRequest, Completion, Reply
+from agent_rl.serving import completions, messages, protocol, responses
+from agent_rl.serving.items import Stored
+from agent_rl.serving.protocol import ApiError, ChatRequest, Exchange, Reply
 
 try:
     import fastapi
@@ -23,6 +27,14 @@ except ImportError as error:
     raise missing_extra("Serving, also to a harness,", "serve") from error
 
 _CLOSING_SECONDS = 2
+_ROOTS = ("/v1", "/v1/v1", "/{name}/v1", "/{name}/v1/v1")
+"""Anthropic's client adds /v1 to an address that, for OpenAI's, must already end in it."""
+_APIS: dict[str, Callable[[bytes, str, Stored], Exchange]] = {
+    "chat/completions": lambda body, model, _: completions.Completion(body, model),
+    "responses": responses.Response,
+    "messages": lambda body, model, _: messages.Messages(body, model),
+    "messages/count_tokens": lambda body, model, _: messages.Messages(body, model, count_only=True),
+}
 
 
 class Call:
@@ -34,15 +46,20 @@ class Call:
         """Whether the client says that it never got the answer to this request."""
         self.abandoned = False
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[str | Reply | ApiError] = asyncio.Queue()
+        self._events: asyncio.Queue[Action | Reply | ApiError] = asyncio.Queue()
+        self._replies: list[Reply] = []
 
-    def send(self, event: str | Reply | ApiError) -> None:
-        """The content so far, any number of times, and then the reply or the refusal."""
+    def send(self, event: Action | Reply | ApiError) -> None:
+        """The reply so far, any number of times, and then a `Reply` for each sample or the refusal."""
         with contextlib.suppress(RuntimeError):  # The server has stopped.
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-    async def receive(self) -> str | Reply | ApiError:
-        return await self._events.get()
+    async def receive(self) -> Action | list[Reply] | ApiError:
+        while isinstance(event := await self._events.get(), Reply):
+            self._replies.append(event)
+            if len(self._replies) == self.request.samples:
+                return sorted(self._replies, key=lambda reply: reply.index)
+        return event
 
 
 def is_loopback(host: str) -> bool:
@@ -57,6 +74,9 @@ class Server:
 
     def __init__(self, model: str, host: str = "127.0.0.1", port: int = 0, key: str | None = None):
         self.routes: dict[str, Callable[[Call], None]] = {}
+        self.listeners: dict[str, Callable[[ApiError], None]] = {}
+        """Each is told of the refusal of any request that did not get as far as its route."""
+        self._stored: dict[str, Stored] = collections.defaultdict(Stored)
         self._model, self._key = model, key
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -67,11 +87,12 @@ class Server:
         self.address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
         app = fastapi.FastAPI(openapi_url=None)
-        for root in ("/v1", "/{name}/v1"):
-            app.add_api_route(f"{root}/chat/completions", self._complete, methods=["POST"])
+        for root in _ROOTS:
+            for path in _APIS:
+                app.router.add_route(f"{root}/{path}", functools.partial(self._answer, path), ["POST"])
             app.add_api_route(f"{root}/models", self._models, methods=["GET"])
-        app.add_exception_handler(ApiError, _refusal)
-        app.add_exception_handler(HTTPException, _no_route)
+        app.add_exception_handler(ApiError, self._refusal)
+        app.add_exception_handler(HTTPException, self._no_route)
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -89,13 +110,20 @@ class Server:
         self._uvicorn.should_exit = True
         self._thread.join(2 * _CLOSING_SECONDS)
 
+    def forget(self, name: str) -> None:
+        """Ends a route."""
+        for kept in (self.routes, self.listeners, self._stored):
+            kept.pop(name, None)
+
     def _route(self, http: fastapi.Request) -> Callable[[Call], None]:
         if self._key:
-            given = http.headers.get("authorization", "").partition(" ")[2].strip()
-            if not secrets.compare_digest(given.encode(), self._key.encode()):
-                raise ApiError(
-                    "Send the server's key as `Authorization: Bearer KEY`.", 401, "invalid_api_key"
-                )
+            given = [
+                http.headers.get("authorization", "").partition(" ")[2],
+                http.headers.get("x-api-key", ""),
+            ]
+            if not any(secrets.compare_digest(key.strip().encode(), self._key.encode()) for key in given):
+                message = "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+                raise ApiError(message, 401, "invalid_api_key")
         elif not is_loopback(http.url.hostname or ""):  # A web page can point its own name at loopback.
             raise ApiError("Without a key, this server answers only as localhost.", 403, "forbidden_host")
         route = self.routes.get(http.path_params.get("name", ""))
@@ -105,14 +133,21 @@ class Server:
 
     async def _models(self, http: fastapi.Request) -> dict[str, Any]:
         self._route(http)
-        model = {"id": self._model, "object": "model", "created": 0, "owned_by": "agent_rl"}
-        return {"object": "list", "data": [model]}
+        name = self._model  # The answer has the fields of both vendors.
+        model = {"id": name, "object": "model", "created": 0, "owned_by": "agent_rl"}
+        model |= {
+            "type": "model",
+            "display_name": name,
+            "lifecycle": "active",
+            "created_at": "1970-01-01T00:00:00Z",
+        }
+        return {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
 
-    async def _complete(self, http: fastapi.Request) -> Response:
+    async def _answer(self, path: str, http: fastapi.Request) -> Response:
         route = self._route(http)
-        request = protocol.read_request(await _body(http))
-        call = Call(request, resent=http.headers.get("x-stainless-retry-count", "0") != "0")
-        completion = Completion(request, self._model)
+        stored = self._stored[http.path_params.get("name", "")]
+        exchange = _APIS[path](await _body(http), self._model, stored)
+        call = Call(exchange.request, resent=http.headers.get("x-stainless-retry-count", "0") != "0")
         route(call)
         watcher = asyncio.create_task(_note_hang_up(http, call))
         try:
@@ -120,10 +155,20 @@ class Server:
         finally:
             watcher.cancel()
         if isinstance(event, ApiError):
-            raise event
-        if isinstance(event, Reply) and not request.stream:
-            return JSONResponse(completion.whole(event))
-        return StreamingResponse(_stream(call, event, completion), media_type="text/event-stream")
+            call.abandoned = True  # Its other samples need not go on.
+            return _error(http, event)
+        if isinstance(event, list) and not call.request.stream:
+            return JSONResponse(exchange.whole(event))
+        return StreamingResponse(_stream(call, event, exchange), media_type="text/event-stream")
+
+    async def _refusal(self, http: fastapi.Request, error: Any) -> Response:
+        if listener := self.listeners.get(http.url.path.split("/")[1]):
+            listener(error)
+        return _error(http, error)
+
+    async def _no_route(self, http: fastapi.Request, error: Any) -> Response:
+        message = f"Under /v1 this server answers only GET models, and POST {', '.join(_APIS)}."
+        return await self._refusal(http, ApiError(message, error.status_code, "unknown_url"))
 
 
 async def _body(http: fastapi.Request) -> bytes:
@@ -142,21 +187,19 @@ async def _note_hang_up(http: fastapi.Request, call: Call) -> None:
     call.abandoned = True
 
 
-async def _stream(call: Call, event: str | Reply | ApiError, completion: Completion) -> AsyncIterator[str]:
+async def _stream(
+    call: Call, event: Action | list[Reply] | ApiError, exchange: Exchange
+) -> AsyncIterator[str]:
     try:
-        yield completion.first_event()
-        while isinstance(event, str):
-            yield completion.text_event(event)
+        yield exchange.first_events()
+        while isinstance(event, Action):
+            yield exchange.new_events(event)
             event = await call.receive()
-        yield completion.last_events(event) if isinstance(event, Reply) else protocol.event(event.body())
+        yield exchange.last_events(event) if isinstance(event, list) else exchange.error_event(event)
     finally:
         call.abandoned = True
 
 
-async def _refusal(http: fastapi.Request, error: Any) -> Response:
-    return JSONResponse(error.body(), error.status)
-
-
-async def _no_route(http: fastapi.Request, error: Any) -> Response:
-    message = "This server answers only POST /v1/chat/completions and GET /v1/models."
-    return await _refusal(http, ApiError(message, error.status_code, "unknown_url"))
+def _error(http: fastapi.Request, error: ApiError) -> Response:
+    anthropic = "anthropic-version" in http.headers or "/v1/messages" in http.url.path
+    return JSONResponse(messages.error_body(error) if anthropic else error.body(), error.status)

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from agent_rl.episode import REFUSED
+
 WINDOW = 5
 """Steps that a trend is judged over."""
 _LARGE_GAP = 0.1
@@ -33,7 +35,8 @@ class Monitor:
     def warnings(self, row: dict[str, Any]) -> list[tuple[str, str]]:
         """Takes the next step's row, and returns each kind of trouble that shows now, with its message."""
         self._add(row)
-        return [*_in_step(row), *_in_trends(self._trends, taught=row.get("teacher_weight", 0) >= 1)]
+        refused = [key.partition(REFUSED)[2] for key in row if key.startswith(f"env/{REFUSED}")]
+        return [*_in_step(row), *_in_trends(self._trends, row.get("teacher_weight", 0) >= 1, refused)]
 
     def _add(self, row: dict[str, Any]) -> None:
         for key, window in self._windows.items():
@@ -67,7 +70,7 @@ def _in_step(last: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "lift", "The teacher favours the worse episodes. Lower teacher.weight, or improve its hints."
 
 
-def _in_trends(trends: dict[str, _Trend], taught: bool) -> Iterator[tuple[str, str]]:
+def _in_trends(trends: dict[str, _Trend], taught: bool, refused: list[str]) -> Iterator[tuple[str, str]]:
     reward, success, flat, entropy, loops = map(trends.get, _WATCHED)
     if not reward or not success:
         return
@@ -77,6 +80,10 @@ def _in_trends(trends: dict[str, _Trend], taught: bool) -> Iterator[tuple[str, s
             if success.now > 0.9
             else "Try a warm start, partial credit or a higher temperature."
         )
+        if refused:
+            cure = (
+                f"The harness's requests are being refused because of {', '.join(refused)}. Mend that first."
+            )
         yield (
             "flat",
             f"The run is learning nothing: siblings have earned equal rewards for {WINDOW} steps. {cure}",

@@ -1,10 +1,12 @@
 """A real chat template, server and scheduler around a sampler that says what a test tells it to."""
 
 import contextlib
+import functools
 import json
 import pathlib
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -14,9 +16,10 @@ from agent_rl.sampling import SampleFuture
 from agent_rl.sampling.sampler import Sample
 from agent_rl.training.world import World
 from tests import small
+from tests.chat.families import make_folder
 
 pytest.importorskip("fastapi", reason="pip install '.[serve]' in the checkout")
-pytest.importorskip("openai", reason="pip install '.[endpoint]' in the checkout")
+openai = pytest.importorskip("openai", reason="pip install '.[endpoint]' in the checkout")
 
 
 class Scripted:
@@ -54,21 +57,52 @@ def chat(tmp_path_factory):
     return Chat.load(folder)
 
 
+@pytest.fixture(scope="session")
+def chat_of(chat, tmp_path_factory):
+    """The chat of a family of real models, or else the tiny one."""
+    return functools.cache(
+        lambda name: Chat.load(make_folder(name, tmp_path_factory.mktemp(name))) if name else chat
+    )
+
+
 @pytest.fixture
-def scripted(chat):
-    return lambda replies, rollout: ModelPolicy(chat, Scripted(chat, replies), rollout)
+def scripted(chat_of):
+    return lambda replies, rollout, family=None: ModelPolicy(
+        chat_of(family), Scripted(chat_of(family), replies), rollout
+    )
+
+
+@pytest.fixture
+def serve(scripted):
+    """Serves scripted replies, and returns a client and the sampler."""
+    from agent_rl.serving.server import Server
+    from agent_rl.serving.service import Service
+
+    with contextlib.ExitStack() as stack:
+
+        def serve(replies=("hello there",), key=None, max_tokens=256, family=None):
+            rollout = small.config(rollout__max_tokens=max_tokens, rollout__max_reply_tokens=64).rollout
+            policy, service = scripted(replies, rollout, family), Service()
+            server = stack.enter_context(contextlib.closing(Server("tiny", key=key)))
+            server.routes[""] = service.submit
+            threading.Thread(target=service.run, args=(policy,), daemon=True).start()
+            stack.callback(service.stop)
+            client = openai.OpenAI(base_url=f"{server.address}/v1", api_key=key or "unused", max_retries=0)
+            return stack.enter_context(client), policy.sampler
+
+        yield serve
 
 
 @pytest.fixture
 def play(scripted, tmp_path):
     """Plays a harness on one task. It returns the episodes and the sampler."""
 
-    def play(harness, replies=("hello",), task=None, count=1, **changes):
+    def play(harness, replies=("hello",), task=None, count=1, family=None, **changes):
         path = tmp_path / "tasks.jsonl"
         path.write_text(json.dumps(task or {"id": "one", "text": "hi"}))
         limits = {"rollout__max_tokens": 512, "rollout__max_reply_tokens": 40, "rollout__max_turns": 4}
         config = small.config(**limits | {"env__train_tasks": path} | changes)
-        policy = scripted(replies, config.rollout)
+        policy = scripted(replies, config.rollout, family)
         with contextlib.closing(World(config, harness, ["train"])) as world:
             jobs = [Job(world.tasks["train"][0], sibling) for sibling in range(count)]
             return world.arena.play(jobs, policy), policy.sampler

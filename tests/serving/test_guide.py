@@ -1,5 +1,6 @@
 """Runs the commands of docs/your-harness.md as written, but smaller, with a real model and real clients."""
 
+import functools
 import json
 import os
 import re
@@ -104,23 +105,43 @@ def replies(episode):
     return [agent_rl.Action.from_message(m) for m in episode["messages"] if m["role"] == "assistant"]
 
 
-def test_the_desk_as_a_harness_gives_the_tokens_and_the_update_of_the_env(run, start, tmp_path):
-    def trained(name, more=""):
+@pytest.fixture(scope="module")
+def trained(run, start, tmp_path_factory):
+    @functools.cache
+    def trained(more=""):
         # Not skill_sd: its skills would differ, as a harness never sends its last observation.
         settings = flags(
             f"method=grpo warm_start.steps=0 steps=2 eval.max_test_tasks=0 env.kwargs={{}} {more}"
         )
-        paths = [f"--workdir={tmp_path / name}", f"--config.model.name={start}"]
-        run("train", "--config=tiny", *paths, *SMALLER, *settings)
-        episodes = small.rows(tmp_path / name / "episodes", "grpo-train-000002.jsonl")
+        folder = tmp_path_factory.mktemp("desk") / "run"
+        run(
+            "train",
+            "--config=tiny",
+            f"--workdir={folder}",
+            f"--config.model.name={start}",
+            *SMALLER,
+            *settings,
+        )
+        episodes = small.rows(folder / "episodes", "grpo-train-000002.jsonl")
         keys = ("context", "starts_segment", "tokens", "logprobs")
         turns = [[[turn[key] for key in keys] for turn in episode["turns"]] for episode in episodes]
-        return turns, small.flat(agent_rl.load_model(tmp_path / name, step="last").variables)
+        return turns, small.flat(agent_rl.load_model(folder, step="last").variables)
 
-    turns, weights = trained("env")
-    own_turns, own_weights = trained(
-        "harness", "env.harness=examples.desk_agent:run env.train_tasks=examples.desk_agent:tasks"
-    )
+    return trained
+
+
+@pytest.mark.parametrize(
+    "harness",
+    [
+        "examples.desk_agent:run",
+        *(f"tests.serving.desks:{name}" for name in ("messages", "responses", "chained")),
+    ],
+)
+def test_the_desk_as_a_harness_gives_the_tokens_and_the_update_of_the_env(trained, start, harness):
+    if harness.endswith("messages"):
+        pytest.importorskip("anthropic", reason="pip install anthropic")
+    turns, weights = trained()
+    own_turns, own_weights = trained(f"env.harness={harness} env.train_tasks=examples.desk_agent:tasks")
     assert turns == own_turns and max(map(len, turns)) > 2
     np.testing.assert_array_equal(weights, own_weights)
     assert not np.array_equal(weights, small.flat(agent_rl.load_model(start).variables))

@@ -11,9 +11,10 @@ import pytest
 
 from agent_rl import End, Episode, UsageError, train
 from agent_rl.rollout.recorded import tokenized
-from agent_rl.training.batch import Batch
+from agent_rl.training import health, metrics
 from agent_rl.training.world import World
 from tests import small
+from tests.serving.clients import assert_trained_as_sampled
 
 HI, AGAIN = {"role": "user", "content": "hi"}, {"role": "user", "content": "again"}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
@@ -28,15 +29,6 @@ def asker(base_url):
         return response.choices[0].message.model_dump(exclude_none=True)
 
     return ask
-
-
-def assert_trained_as_sampled(episode, requests):
-    """What training rebuilds before each action is what the sampler was given."""
-    starts = []
-    for segment in Batch([episode]).segments([0]):
-        actions = set(segment.actions.tolist())
-        starts += [segment.ids[:at].tolist() for at in sorted(actions) if at - 1 not in actions]
-    assert starts == [request.ids for request in requests]
 
 
 def test_respelled_calls_keep_their_sampled_ids(play):
@@ -224,6 +216,85 @@ def test_a_harness_that_never_works_is_refused_before_a_model_loads(tmp_path, ru
     (tmp_path / "tasks.csv").write_text("text\nhi\n")
     with pytest.raises(UsageError, match=cause):
         World(small.config(env__train_tasks=tmp_path / "tasks.csv"), run)
+
+
+def test_refusals_that_a_harness_swallows_are_counted_and_named(play, caplog):
+    def run(task, base_url):
+        ask = asker(base_url)
+        if ask(HI)["content"] == "hello":
+            for options in [{"response_format": {"type": "json_object"}}] * 2 + [{"n": 2}]:
+                with contextlib.suppress(openai.BadRequestError):
+                    ask(AGAIN, **options)
+        return False
+
+    episodes, _ = play(run, ["hello", "there"], count=2)
+    assert [episode.metrics["refused/response_format"] for episode in episodes] == [2, 0]
+    assert "2 requests in 1 of 2 episodes were refused because of 'response_format'" in caplog.text
+    row = metrics.of_episodes(episodes) | {"flat_groups": 1.0, "non_finite_updates": 0}
+    assert (row["env/refused/response_format"], row["env/refused/n"]) == (1, 0.5)
+    ((_, advice),) = health.Monitor([row] * health.WINDOW).warnings(row)
+    assert "response_format" in advice and "warm start" not in advice
+
+
+def test_a_swallowed_refusal_of_the_first_request_is_named(play):
+    def run(task, base_url):
+        with contextlib.suppress(openai.BadRequestError):
+            asker(base_url)(HI, logit_bias={"1": 5})
+        return False
+
+    with pytest.raises(UsageError, match="refused: The parameter 'logit_bias'"):
+        play(run)
+
+
+def test_a_tools_schema_is_read_or_fails_only_its_episode(play, chat):
+    def run(task, base_url):
+        ask = asker(base_url)
+        inner = {
+            "type": "object",
+            "required": True,
+            "properties": {"c": {"type": "integer", "required": True}},
+        }
+        field = inner if ask(HI)["content"] == "hello" else {"enum": 5}
+        ask(
+            AGAIN,
+            tools=[
+                {"type": "function", "function": {"name": "look", "parameters": {"properties": {"a": field}}}}
+            ],
+        )
+        return True
+
+    (good, bad), sampler = play(run, ["hello", "there"], count=2)
+    assert good.success and "look(a: {c: int})" in chat.decode(sampler.requests[-1].ids)
+    assert bad.end == End.ENV_ERROR and "enum" in bad.error
+
+
+def test_a_demanded_call_is_led_into_and_only_sampled_tokens_are_trained(play, chat_of):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "leave", "parameters": SCHEMA}}]
+
+    def run(task, base_url):
+        ask = asker(base_url)
+        first = ask(HI, tools=tools, tool_choice="required")
+        result = {"role": "tool", "tool_call_id": first["tool_calls"][0]["id"], "content": "seen"}
+        ask(HI, first, result, tools=tools)
+        return first["tool_calls"][0]["function"] == {"name": "look", "arguments": '{"a": 1}'}
+
+    chat = chat_of("qwen2_5")
+    replies = ["hello", 'ook", "arguments": {"a": 1}}', "Done."]
+    (episode,), sampler = play(run, replies, family="qwen2_5", rollout__max_tokens=2048)
+    assert episode.success and [turn.starts_segment for turn in episode.turns] == [True, False]
+    assert chat.decode(episode.turns[0].context).endswith('assistant\n<tool_call>\n{"name": "l')
+    assert_trained_as_sampled(episode, sampler.requests[1:])
+
+
+def test_a_model_that_never_makes_the_demanded_call_has_an_outcome(play):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "go"}}]
+
+    def run(task, base_url):
+        return bool(asker(base_url)(HI, tools=tools, tool_choice="required"))
+
+    (episode,), sampler = play(run, ["!"])
+    assert (episode.failed, episode.reward, episode.metrics, len(sampler.requests)) == (False, 0, {}, 8)
+    assert_trained_as_sampled(episode, sampler.requests[-1:])
 
 
 def test_a_harness_needs_tasks():

@@ -2,9 +2,6 @@ import concurrent.futures
 import contextlib
 import json
 import random
-import threading
-import urllib.error
-import urllib.request
 
 import openai
 import pytest
@@ -12,45 +9,31 @@ import pytest
 from agent_rl import UsageError, commands
 from agent_rl.serving import protocol
 from agent_rl.serving.server import Server, is_loopback
-from agent_rl.serving.service import Service
 from tests import small
+from tests.serving.clients import post
 
 HI = {"role": "user", "content": "hi"}
-
-
-@pytest.fixture
-def serve(scripted):
-    """Serves scripted replies, and returns a client and the sampler."""
-    with contextlib.ExitStack() as stack:
-
-        def serve(replies=("hello there",), key=None, max_tokens=256):
-            rollout = small.config(rollout__max_tokens=max_tokens, rollout__max_reply_tokens=64).rollout
-            policy, service = scripted(replies, rollout), Service()
-            server = stack.enter_context(contextlib.closing(Server("tiny", key=key)))
-            server.routes[""] = service.submit
-            threading.Thread(target=service.run, args=(policy,), daemon=True).start()
-            stack.callback(service.stop)
-            client = openai.OpenAI(base_url=f"{server.address}/v1", api_key=key or "unused", max_retries=0)
-            return stack.enter_context(client), policy.sampler
-
-        yield serve
-
-
-def post(client, body, path="chat/completions", **headers):
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    try:
-        response = urllib.request.urlopen(urllib.request.Request(f"{client.base_url}{path}", data, headers))
-    except urllib.error.HTTPError as error:
-        response = error
-    with response:
-        return response.status, json.load(response)
 
 
 def test_bad_requests_are_named_and_the_server_goes_on(serve):
     client, _ = serve()
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
     for change, code, param in [
-        ({"n": 2}, "unsupported_parameter", "n"),
+        ({"n": 129}, "invalid_value", "n"),
+        ({"logprobs": True, "top_logprobs": 2}, "unsupported_parameter", "top_logprobs"),
+        ({"top_k": 20}, "unsupported_parameter", "top_k"),
+        ({"modalities": ["text", "audio"]}, "unsupported_parameter", "modalities"),
+        ({"continue_final_message": True}, "unsupported_parameter", "continue_final_message"),
+        ({"reasoning_effort": "high"}, "invalid_value", "reasoning_effort"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "invalid_value", "enable_thinking"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "invalid_value", "chat_template"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "unsupported_parameter", "tools"),
+        ({"tool_choice": {"type": "function", "function": {"name": "a"}}}, "invalid_value", "tool_choice"),
+        (
+            {"messages": [{"role": "assistant", "function_call": {"name": "a"}}]},
+            "invalid_value",
+            "messages[0]",
+        ),
         ({"top_p": 0.5}, "unsupported_parameter", "top_p"),
         ({"temperatur": 1}, "unsupported_parameter", "temperatur"),
         ({"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
