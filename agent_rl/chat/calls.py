@@ -10,6 +10,7 @@ from agent_rl.episode import Action, Tool, ToolCall
 
 MAX_CALL_CHARACTERS = 100_000
 _DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks in strings.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 
 
@@ -163,7 +164,8 @@ def json_at(text: str, start: int) -> tuple[Any, int]:
     window = text[start : start + MAX_CALL_CHARACTERS]
     try:
         value, end = _DECODER.raw_decode(window, len(window) - len(window.lstrip()))
-        return plain_json(value), start + end
+        _ENCODER.encode(value).encode()  # NaN and half a surrogate pair are no plain JSON.
+        return value, start + end
     except (ValueError, RecursionError):
         return None, start
 

@@ -66,8 +66,8 @@ def _opened_in_prompt(text: str, opening: str, tools: Sequence[Tool]) -> bool:
 
 
 def _calls(text: str, tools: Sequence[Tool]) -> _Parsed:
-    has_tag = "<tool_call>" in text or "[TOOL_CALLS]" in text or "<|python_tag|>" in text
-    if has_tag and (tag := _TAG.search(text)):
+    starts = [text.find(tag) for tag in ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>") if tag in text]
+    if starts and (tag := _TAG.search(text, min(starts))):
         syntax = list(_TAGGED.values())[tag.groups().index(tag[0])]
         return syntax(tools).parse(
             text, lambda call, start: not (call.error and text[start - 1 : start] == "`")

@@ -10,6 +10,7 @@ from typing import Any
 from agent_rl.envs.faults import ContractError
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.episode import Action
+from agent_rl.schemas import plain_tool
 from agent_rl.text import storable
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -64,7 +65,10 @@ def checked_start(start: Any) -> Start:
         messages, tools = json.loads(storable(json.dumps([start.messages, start.tools], ensure_ascii=False)))
     except (TypeError, ValueError) as error:
         raise ContractError(f"messages and tools must hold only JSON values: {error}") from None
-    return Start(messages, tools, start.state_key)
+    try:
+        return Start(messages, [plain_tool(tool) for tool in tools], start.state_key)
+    except ValueError as error:
+        raise ContractError(str(error)) from None
 
 
 def checked_step(step: Any, action: Action) -> Step:

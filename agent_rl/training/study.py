@@ -31,6 +31,7 @@ from agent_rl.training.setup import check_teacher
 
 SHARED = ".shared"
 _COPYING = ".copying"
+_INHERITED = ("model", "episodes", "decisions", "checkpoints", "metrics.jsonl", "evals.jsonl", "targets.json")
 
 
 def run_study(study: Study, workdir: epath.PathLike) -> None:
@@ -190,7 +191,7 @@ def _branch(source: epath.Path, target: epath.Path, config: Config) -> None:
         if target.exists():
             target.rmtree()
         storage.replace(target / _COPYING, "")
-        for name in ("model", "episodes", "decisions", "checkpoints", "metrics.jsonl", "evals.jsonl"):
+        for name in _INHERITED:
             if (source / name).exists():
                 _copy(source / name, target / name, link=name == "checkpoints")
         header = folder.read_header(source) | {"config": dataclasses.asdict(config)}

@@ -12,7 +12,7 @@ from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 
 MAX_BAD_LINES_AT_START = 1000
-_SUFFIXES = (".jsonl", ".json", ".ndjson", ".traj", parquet.SUFFIX)
+_SUFFIXES = (".jsonl", ".json", ".ndjson", ".traj", ".eval", parquet.SUFFIX)
 
 
 def read_episodes(
@@ -38,6 +38,9 @@ def read_episodes(
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}. Check the path.")
     for file in _files(path) if path.is_dir() else [path]:
+        if file.suffix == ".eval":
+            skip(f"{file}:1: an Inspect archive; run `inspect log convert FOLDER --to json --output-dir OUT`")
+            continue
         name = str(file).removeprefix(f"{path}/") if file != path else file.name
         for position, episode in shapes.episodes(records.read(file, skip), name):
             if isinstance(episode, str):
