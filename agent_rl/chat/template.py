@@ -57,14 +57,14 @@ class Template:
         self._native = self._find_syntax()
 
     def varied(self, variables: Mapping[str, Any]) -> "Template":
-        """The template with more variables. A `reasoning_effort` of none turns thinking off, if it can be."""
+        """The template with more variables. Unless it reads `reasoning_effort`, that switches thinking."""
         for name in sorted(variables):
             if name in _OWN_VARIABLES or name.endswith("_token"):
                 raise UsageError(f"The chat template's variable {name!r:.80} cannot be set.")
         if not isinstance(variables.get("enable_thinking", False), bool):
             raise UsageError("enable_thinking must be true or false.")
-        if variables.get("reasoning_effort") == "none" and "enable_thinking" in self._sources["default"]:
-            variables = {"enable_thinking": False, **variables}
+        if "reasoning_effort" in variables and "reasoning_effort" not in self._sources["default"]:
+            variables = {"enable_thinking": variables["reasoning_effort"] != "none", **variables}
         sources = {name: source.removeprefix(_FIXED_CLOCK) for name, source in self._sources.items()}
         return Template(sources, {**self._variables, **self._codec.escape(dict(variables))}, self._codec)
 
