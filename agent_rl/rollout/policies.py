@@ -188,7 +188,7 @@ def _start_of_call(transcript: Transcript, asked: Asked) -> list[int]:
     spellings = []
     for function in (tool["function"] for tool in asked.tools):
         if asked.must_call in (True, function["name"]):
-            empty = [] if (function.get("parameters") or {}).get("required") else [{}]
+            empty: list[dict] = [] if (function.get("parameters") or {}).get("required") else [{}]
             for arguments in [{"A": 0}, {"z": 0}, *empty]:
                 call = Action(calls=(ToolCall(function["name"], arguments),))
                 spellings.append(copy.copy(transcript).force(call.to_message(0)))

@@ -96,7 +96,12 @@ class Messages:
         return {**self._head, "content": content, **_ending(reply), "usage": _usage(reply)}
 
     def first_events(self) -> str:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(Reply({}))}
+        empty: dict[str, Any] = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(Reply({})),
+        }
         return event({"type": "message_start", "message": self._head | empty})
 
     def new_events(self, so_far: Action) -> str:

@@ -113,7 +113,7 @@ class Response:
             place = {"item_id": item["id"], "output_index": index} | ({} if call else {"content_index": 0})
             extra: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
             if step == "start":
-                opened = item | {"status": "in_progress"} | ({} if call else {"content": []})
+                opened: dict[str, Any] = item | {"status": "in_progress"} | ({} if call else {"content": []})
                 yield self._event("output_item.added", output_index=index, item=opened)
                 if not call:
                     yield self._event("content_part.added", **place, part=item["content"][0])
