@@ -18,6 +18,8 @@ from agent_rl.errors import UsageError, missing_extra
 from agent_rl.store import folder, storage
 
 _PLACE = ("step", "temperature", "trained_steps")
+_LATER_KEYS = ("sft.format",)
+"""Config keys that format version 1 did not have."""
 
 
 def check_installed(config: Config) -> None:
@@ -91,6 +93,12 @@ def _record(event: Any) -> bytes:
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
+def wandb_id(workdir: epath.Path, config: Config) -> str:
+    """The same for a run in every release, so that resuming goes on with its curves."""
+    values = {key: value for key, value in folder.identity(config).items() if key not in _LATER_KEYS}
+    return f"{seeds.derive(str(workdir), repr(values)):016x}"
+
+
 def _start_wandb(workdir: epath.Path, config: Config) -> Any:
     import wandb
 
@@ -98,7 +106,7 @@ def _start_wandb(workdir: epath.Path, config: Config) -> Any:
         run = wandb.init(
             project=config.records.wandb_project,
             name=workdir.name,
-            id=f"{seeds.derive(str(workdir), repr(folder.identity(config))):016x}",
+            id=wandb_id(workdir, config),
             resume="allow",
             config=dataclasses.asdict(config),
             dir=None if storage.is_remote(workdir) else os.fspath(workdir),

@@ -11,6 +11,7 @@ import pytest
 
 import agent_rl
 from agent_rl import UsageError, presets, studies
+from agent_rl.store.boards import wandb_id
 from agent_rl.store.folder import RunFolder, read_config
 from agent_rl.training.setup import START
 from tests import small
@@ -42,6 +43,12 @@ def test_a_study_has_the_arms_that_it_had(name):
     arms = next(iter(studies.resolve(name, "/study").runs.values()))
     for arm, changes in RELEASED["studies"][name].items():
         assert arms[arm] == presets.resolve(RELEASED["defaults"] | changes)
+
+
+def test_a_run_keeps_its_id_in_weights_and_biases():
+    assert wandb_id("/run", presets.resolve(RELEASED["defaults"] | RELEASED["presets"]["tiny"])) == (
+        "2630a8cd75917372"
+    )
 
 
 def test_only_a_run_of_version_1_keeps_its_values_and_it_says_so(tmp_path, capsys):
