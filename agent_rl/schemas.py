@@ -17,6 +17,8 @@ _NESTED = _LISTED | {
     "items", "additionalItems", "unevaluatedItems", "contains", "additionalProperties",
     "unevaluatedProperties", "propertyNames", "not", "if", "then", "else",
 }  # fmt: skip
+_ON = (True, "true", "True")
+_SWITCHES = (*_ON, False, "false", "False")
 _NOTES = frozenset({"title", "description", "default", "examples"})
 _SHAPES: dict[str, Any] = {
     "type": (str, list), "description": str, "enum": list, "required": list, "$ref": str,
@@ -96,7 +98,18 @@ def _object(value: Any, subject: str) -> dict[str, Any]:
 
 
 def _parameters(value: Any) -> dict[str, Any]:
-    """The schema of a function's arguments. Some data sets, such as xLAM, give only its properties."""
+    """The schema of a function's arguments. Some data sets give only its properties, or a list of them."""
+    if isinstance(value, list) and all(
+        isinstance(one, dict) and isinstance(one.get("name"), str) for one in value
+    ):
+        value = (
+            {
+                "type": "object",
+                "properties": {one["name"]: {k: one[k] for k in one if k != "name"} for one in value},
+            }
+            if value
+            else {}
+        )
     schema = _object(value or {}, '"parameters"')
     given = {key: field for key, field in schema.items() if field is not None}
     is_schema = given.keys() & {"properties", "additionalProperties", "patternProperties", *_DEFINITIONS}
@@ -122,8 +135,10 @@ class _Reader:
         for key, value in schema.items():
             if key in _DEFINITIONS or (value is None and key not in ("default", "const")):
                 continue
-            if key == "required" and isinstance(value, bool):  # It speaks of the parent, which lists it.
+            if key == "required" and value in _SWITCHES:  # It speaks of the parent, which lists it.
                 continue
+            if key == "type" and isinstance(value, str) and value.isupper():  # As Gemini writes it.
+                value = value.lower()
             if key in _NAMED and value == []:  # As PHP and Lua write an empty object.
                 value = {}
             if key in _SHAPES and not _fits(key, value):
@@ -136,7 +151,7 @@ class _Reader:
                 value = {name: one for name, one in value.items() if name != "mapping"}
             plain[key] = value
         fields = schema["properties"].items() if plain.get("properties") else ()
-        if names := [name for name, one in fields if isinstance(one, dict) and one.get("required") is True]:
+        if names := [name for name, one in fields if isinstance(one, dict) and one.get("required") in _ON]:
             plain = _both(plain, {"required": names})
         parts = plain.pop("allOf", [])
         if "$ref" in plain:

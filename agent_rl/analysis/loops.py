@@ -13,6 +13,10 @@ MIN_REPEATS = 4
 MAX_CYCLE = 3
 MIN_TEXT_LOOP_CHARACTERS = 60
 WORST_LOOPS = 10
+_COMMANDS = (
+    ("```", "```"), ("<function=", "</function>"), ("<command>", "</command>"),
+    ("<mswea_bash_command>", "</mswea_bash_command>"),
+)  # fmt: skip
 _DECODER = json.JSONDecoder()
 
 
@@ -74,7 +78,8 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
     """The loops in a conversation.
 
     Calls are identical if tool and arguments are, whatever the key order or spacing. A reply without calls
-    repeats only if its observation does too, since four moves to the left can all be good ones.
+    repeats only if its observation does too, since four moves to the left can all be good ones. If it ends
+    with a command in a block, the words before that do not count.
     `same_observation` holds calls to that rule as well.
     """
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
@@ -85,7 +90,8 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
         text, calls = reply.get("content") or "", reply.get("tool_calls") or ()
         texts = [text, reply.get("reasoning_content")]
         if not calls:
-            moves.append(_Move(text.strip(), (text.split(), answers), start, stop))
+            command = _command(text.strip())
+            moves.append(_Move(command, (command.split(), answers), start, stop))
         for index, call in enumerate(calls):
             answer = answers[index] if len(answers) == len(calls) else answers
             raw = call["function"]["arguments"]
@@ -100,6 +106,14 @@ def find_loops(messages: Sequence[Message], *, same_observation: bool = False) -
     periods = range(1, min(MAX_CYCLE, len(moves) // MIN_REPEATS) + 1)
     spans = [span for period in periods for span in _spans(moves, keys, period)]
     return Loops(longest_run, tuple(sorted(spans, key=lambda span: span.start)), tuple(text_loops))
+
+
+def _command(text: str) -> str:
+    """A reply that ends with a block of code or a tagged command, from the first such on. Else all of it."""
+    for opening, closing in _COMMANDS:
+        if text.endswith(closing) and (start := text.find(opening, 0, -len(closing))) >= 0:
+            return text[start:]
+    return text
 
 
 def _object(raw: str) -> dict[str, Any] | None:

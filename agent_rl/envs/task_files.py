@@ -152,7 +152,10 @@ def _check_quoted_rows(text: str, lines: list[_Line], path: epath.Path) -> None:
     written = text.split("\n")
     for number, cells in lines:
         spanned = written[number - 1 : number + sum(cell.count("\n") for cell in cells)]
-        if len(spanned) > 1 < len(cells) and all(line.count("\t") == len(cells) - 1 for line in spanned):
+        is_indented = all(
+            line.startswith("\t") for line in spanned[1:]
+        )  # As code is. A single line passes too.
+        if len(cells) > 1 and not is_indented and all(line.count("\t") == len(cells) - 1 for line in spanned):
             raise UsageError(
                 f"{path}, line {number}: a quotation mark opens a cell that takes in the next rows. "
                 "Save the tasks as CSV or JSON Lines."

@@ -63,7 +63,7 @@ def read(name: str, on_bad_line: OnBadLine, format: str | None = None) -> Iterat
         yield from read_episodes(name, on_bad_line, format)
         return
     try:
-        for position, episode in Shapes(format).episodes(_records(name, on_bad_line), name):
+        for position, episode in Shapes(format).episodes(_records(name, on_bad_line), name, {}):
             if isinstance(episode, str):
                 on_bad_line(f"{name}, item {position}: {episode}")
             else:

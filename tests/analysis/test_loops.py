@@ -121,3 +121,24 @@ def test_counts_keep_the_ten_worst_loops():
     assert (counts["episodes"], counts["loop_rate"], counts["longest_run"]) == (30, 16 / 30, 41)
     assert [loop["repeats"] for loop in counts["worst"]] == [41] + [6] * 9
     assert counts["worst"][0] == {"task": "t29", "repeats": 41, "action": "a()"}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "```\n{}\n```",
+        "```mswea_bash_command\n{}\n```",
+        "<mswea_bash_command>{}</mswea_bash_command>",
+        "<function=bash>\n<parameter=command>{}</parameter>\n</function>",
+    ],
+)
+def test_a_command_in_text_repeats_whatever_the_thought_before_it(command):
+    def longest_run(commands, observations, after=""):
+        messages = []
+        for n, (text, observation) in enumerate(zip(commands, observations, strict=True)):
+            reply = f"Attempt {n}.\n\n{command.format(text)}{after.format(n)}\n"
+            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": observation}]
+        return find_loops(messages).longest_run
+
+    assert longest_run("aaaab", "xxxxx") == 4
+    assert longest_run("aaaa", "wxyz") == longest_run("aaaa", "xxxx", after="\nAnswer: {}") == 1

@@ -109,8 +109,8 @@ def test_no_action_is_dropped_or_given_to_the_wrong_side(tmp_path):
 
 
 def test_one_event_and_mixed_conversations_are_refused(tmp_path):
-    assert "join its folder with" in read(tmp_path, CLASSIC[4])[1][0]
-    assert read(tmp_path, *CLASSIC, *CLASSIC) == (
+    assert "give their folder" in read(tmp_path, CLASSIC[4])[1][0]
+    assert read(tmp_path, *CLASSIC, *CLASSIC[1:]) == (
         [],
         ["1: event ids repeat, so this is more than one conversation"],
     )

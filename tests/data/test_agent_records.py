@@ -124,7 +124,7 @@ def test_swe_agent_teaches_neither_demonstrations_nor_its_own_last_words(tmp_pat
             *(user("An example."), reply("Like so.", weight=0), user("Tides?")),
             *(reply("Hull.", HULL, thought="Hm."), result("noon"), reply("Exit due to cost limit", weight=0)),
         ],
-        [reply("Hull.\ntide Hull", weight=0), user("noon")],
+        [reply("Hull.\n```\ntide Hull\n```", weight=0), user("noon")],
     ]
     assert (outcome(episodes[0]), faults) == (("t", False, 0), [])
 

@@ -113,6 +113,11 @@ def test_tsv_without_quoting_keeps_its_quotation_marks(read, texts, caplog):
     assert [task.data["q"] for task in found] == texts and "line 2" in caplog.text
 
 
+def test_tsv_may_quote_code_that_is_indented_with_tabs(read):
+    (task,) = read("t.tsv", 'q\ta\nMend it.\t"if a:\n\treturn 1"\n')
+    assert task.data == {"q": "Mend it.", "a": "if a:\n\treturn 1"}
+
+
 def test_parquet_gives_tasks_unless_the_environment_reads_it(tmp_path):
     class Own:
         def read_tasks(self, path):
@@ -240,12 +245,9 @@ PREPARE = """
     assert len(load_tasks("tfds:sums", "train", object)) == 10
 """
 READ = """
-    import pyarrow
-import pyarrow.parquet
-import pytest
+    import pytest
     from agent_rl import UsageError
-    from agent_rl.envs.sokoban import Sokoban
-from agent_rl.envs.splits import check_disjoint
+    from agent_rl.envs.splits import check_disjoint
     from agent_rl.envs.tasks import load_tasks
 
     def load(source):

@@ -63,6 +63,18 @@ def test_a_raising_or_hanging_environment_is_named_and_harms_no_other():
     assert "the database is down" in broken.error and broken.failed and hung.failed
 
 
+def test_a_schema_is_read_or_fails_only_its_own_episode():
+    class Tooled(Scripted):
+        def reset(self, task):
+            field = {"$ref": "#/x"} if task.id == "t1" else {"type": "string", "required": True}
+            function = {"name": "look", "parameters": {"properties": {"at": field}}}
+            return Start(super().reset(task).messages, [{"type": "function", "function": function}])
+
+    fine, broken = play([{"done": True}], [{"done": True}], env=Tooled)
+    assert fine.end == "done" and fine.tools[0]["function"]["parameters"]["required"] == ["at"]
+    assert broken.end == "env_error" and "the reference '#/x' names nothing" in broken.error
+
+
 def test_if_every_episode_fails_the_cause_is_given():
     with pytest.raises(UsageError, match="All 2 episodes failed.*RuntimeError: the database is down"):
         play(["raise"], ["raise"])

@@ -1,15 +1,21 @@
 """Harbor's Agent Trajectory Interchange Format."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from agent_rl.data.logs import blocks, chat, contexts
+from agent_rl.data.logs import blocks, chat, contexts, replies
 from agent_rl.data.logs.interface import Record, RecordFormat
 from agent_rl.episode import Message
 
 
 def claims(value: dict[str, Any]) -> bool:
-    return "steps" in value and str(value.get("schema_version")).startswith("ATIF")
+    if "steps" not in value:
+        return False
+    if value.get("schema_version") is not None:
+        return str(value["schema_version"]).startswith("ATIF")
+    step = value["steps"][0] if isinstance(value["steps"], list) and value["steps"] else None
+    return isinstance(step, dict) and step.keys() >= {"source", "message"} and not chat.has_messages(value)
 
 
 def _boundary(step: dict[str, Any]) -> Any:
@@ -18,8 +24,8 @@ def _boundary(step: dict[str, Any]) -> Any:
 
 def split(trajectory: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A trajectory for each context of the agent, and then those of its subagents."""
-    if not trajectory["schema_version"].startswith("ATIF-v1."):
-        raise ValueError(f"only version 1 of ATIF can be read, not {trajectory['schema_version']!r:.40}")
+    if not re.match(r"ATIF-v1\b", version := trajectory.get("schema_version") or "ATIF-v1"):
+        raise ValueError(f"only version 1 of ATIF can be read, not {version!r:.40}")
     parts: list[list[dict[str, Any]]] = [[]]
     for step in trajectory["steps"]:
         if _boundary(step) == "replace":
@@ -28,7 +34,7 @@ def split(trajectory: dict[str, Any]) -> Iterator[dict[str, Any]]:
     replied = [steps for steps in parts if any(step.get("source") == "agent" for step in steps)]
     yield from (trajectory | {"steps": steps} for steps in replied or parts[:1])
     for subagent in trajectory.get("subagent_trajectories") or ():
-        yield from split({"schema_version": trajectory["schema_version"]} | subagent)
+        yield from split(subagent)
 
 
 def _step(step: dict[str, Any]) -> Iterator[Message]:
@@ -40,13 +46,7 @@ def _step(step: dict[str, Any]) -> Iterator[Message]:
             "role": "assistant",
             "content": text,
             "reasoning_content": step.get("reasoning_content"),
-            "tool_calls": [
-                {
-                    "id": c.get("tool_call_id"),
-                    "function": {"name": c["function_name"], "arguments": c["arguments"]},
-                }
-                for c in calls
-            ],
+            "tool_calls": replies.calls(list(calls)),
             "weight": 0 if is_context else None,
         }
     elif source not in ("system", "user"):

@@ -1,6 +1,7 @@
 """Reads the content of a message: text, or the blocks of any API."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,9 @@ to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _MEDIA = frozenset({
     "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "output_audio",
     "video", "video_url", "file", "input_file", "document", "container_upload",
+    "media", "image-data", "image-url", "image-file-id", "file-data", "file-url", "file-id",
 })  # fmt: skip
-_PAYLOADS = _MEDIA | {"source", "data", "url", "value", "file_id", "file_data", "file_url"}
+_PAYLOADS = _MEDIA | {"source", "data", "url", "value", "file_id", "file_data", "file_url", "fileId"}
 _KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("thinking", "redacted_thinking", "reasoning", "reasoning_text", "thought"), "thought"),
@@ -20,15 +22,21 @@ _KINDS = {
     **dict.fromkeys(("function_call", "function", "toolCall"), "call"),
     **dict.fromkeys(("tool_result", "tool-result", "tool_response", "function_call_output"), "result"),
     **dict.fromkeys(_MEDIA, "media"),
+    **dict.fromkeys(("search_result", "tool_reference"), "quote"),
 }
 _KEYED = {
     "functionCall": "tool_use", "function_call": "tool_use", "toolUse": "tool_use",
     "functionResponse": "tool_result", "function_response": "tool_result", "toolResult": "tool_result",
     "reasoningContent": "thinking", "inlineData": "file", "inline_data": "file", "fileData": "file",
-    "file_data": "file", "image": "image", "document": "document", "cachePoint": "redacted_thinking",
+    "file_data": "file", "citationsContent": "text", "guardContent": "text", "searchResult": "search_result",
+    **{key: key for key in ("image", "document", "video", "audio", "cachePoint")},
+    **{key: key for key in ("executableCode", "executable_code")},
+    **{key: key for key in ("codeExecutionResult", "code_execution_result")},
 }  # fmt: skip
 """Gemini and Bedrock name a block by its only key."""
-_BESIDE_KEYED = frozenset({"thought", "thoughtSignature", "thought_signature"})
+_BESIDE_KEYED = re.compile(
+    r"thought(Signature|_signature)?|\w+(Metadata|_metadata)|media(Resolution|_resolution)"
+)
 _THOUGHT_KEYS = ("thinking", "reasoning", "reasoningText", "thought", "text", "value", "content", "summary")
 _SEALED_KEYS = frozenset({"type", "id", "index", "format", "signature", "data", "encrypted_content"})
 
@@ -50,7 +58,7 @@ def first(holder: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def kind(block: Block) -> str:
-    """One of text, thought, call, result and media, or nothing for an unknown block."""
+    """One of text, quote, thought, call, result and media, or nothing for an unknown block."""
     name = block["type"]
     return _KINDS.get(name) or ("result" if name.endswith("_tool_result") else "")
 
@@ -73,7 +81,8 @@ def listed(content: Any) -> list[Block] | None:
     for block, item in zip(found, content, strict=True):
         if not (block or isinstance(item, str)):
             raise ValueError(f"a block of content has no type: {item!r:.60}")
-    return [block or {"type": "text", "text": item} for block, item in zip(found, content, strict=True)]
+    typed = [block or {"type": "text", "text": item} for block, item in zip(found, content, strict=True)]
+    return [block for block in typed if block["type"] != "cachePoint"]
 
 
 def _typed(block: Any) -> Block | None:
@@ -81,9 +90,11 @@ def _typed(block: Any) -> Block | None:
         return None
     if isinstance(block.get("type"), str):
         return block
-    keys = [key for key, value in block.items() if value is not None and key not in _BESIDE_KEYED]
+    keys = [key for key, value in block.items() if value is not None and not _BESIDE_KEYED.fullmatch(key)]
     if keys == ["text"]:
         return {"type": "thinking" if block.get("thought") else "text", "text": block["text"]}
+    if not keys and first(block, ("thoughtSignature", "thought_signature")):
+        return {"type": "redacted_thinking"}
     if len(keys) == 1 and keys[0] in _KEYED and isinstance(inner := block[keys[0]], dict):
         return {**inner, "type": _KEYED[keys[0]]}
     return None
@@ -111,12 +122,19 @@ def _text(block: Block) -> str:
         if isinstance(value := block.get("text"), str):
             return value
         value = first(block, ("text", "value", "refusal", "content"))
-        value = value.get("value") if isinstance(value, dict) else value  # The Assistants API nests it.
+        if isinstance(value, dict):  # The Assistants API and Bedrock nest it.
+            value = first(value, ("value", "text"))
+        elif isinstance(value, list) and (parts := listed(value)):
+            value = joined(parts)
         if isinstance(value, str | int | float):
             return str(value)
         if value is None and not any(block[key] for key in block.keys() - {"type"}):
             return ""
         raise ValueError(f"a text block has no text, only {', '.join(block)!r:.60}")
+    if found == "quote":
+        return "\n".join(
+            text(block[key]) for key in ("tool_name", "title", "source", "content") if block.get(key)
+        )
     if found != "media":
         place = "in a message that cannot hold one" if kind(block) else "whose meaning is not known"
         raise ValueError(f"a block of the type {name!r:.40}, {place}")

@@ -5,6 +5,7 @@ The forms are told apart message by message, since real logs mix them.
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from agent_rl.data.logs.roles import messages
 from agent_rl.episode import Episode, Message
 
 MESSAGE_KEYS = ("messages", "conversations", "conversation", "trajectory", "traj")
+_OF_A_MODEL = re.compile(r"(assistant|model|llm|ai)_?(response|reply|output|message)", re.IGNORECASE)
+_SYSTEM_KEYS = ("system", "system_prompt", "systemInstruction", "system_instruction")
 
 
 def is_message(value: Any) -> bool:
@@ -31,7 +34,16 @@ def has_messages(value: Mapping[str, Any]) -> bool:
         if isinstance(one, dict):
             return "role" in one or "from" in one or not any(map(one.get, MESSAGE_KEYS))
         return not isinstance(one, list)
-    return False
+    return _opens_with_message(value.get("contents"))  # Gemini's key, which may mean much else.
+
+
+def is_whole(value: Any) -> bool:
+    """Whether this is surely a record with a conversation, whatever its other keys suggest."""
+    return isinstance(value, dict) and any(_opens_with_message(value.get(key)) for key in MESSAGE_KEYS)
+
+
+def _opens_with_message(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
 def objects(value: Any, name: str) -> list[dict[str, Any]]:
@@ -50,7 +62,7 @@ def objects(value: Any, name: str) -> list[dict[str, Any]]:
 
 def conversation(record: Mapping[str, Any]) -> list[Message]:
     """The messages of a record as they were logged."""
-    keys = [key for key in MESSAGE_KEYS if record.get(key) is not None] or ["messages"]
+    keys = [key for key in (*MESSAGE_KEYS, "contents") if record.get(key) is not None] or ["messages"]
     for key in keys:
         if entries := objects(record.get(key), key):
             return entries
@@ -60,13 +72,17 @@ def conversation(record: Mapping[str, Any]) -> list[Message]:
 def read(record: Mapping[str, Any]) -> Record:
     entries = conversation(record)
     found = messages(entries)
-    system = record.get("system") or record.get("system_prompt")
+    system = next(filter(None, map(record.get, _SYSTEM_KEYS)), None)
+    if isinstance(system, dict):
+        system = system.get("parts", system)
     if system and not (found and found[0]["role"] == "system"):
         found.insert(0, {"role": "system", "content": blocks.text(system)})
     if record.get("kto_tag") is False or record.get("label") is False:  # The last reply is a bad example.
         for reply in [message for message in found if message["role"] == "assistant"][-1:]:
             reply["weight"] = 0
     tools = record.get("tools") or record.get("functions")
+    if not tools and isinstance(config := record.get("toolConfig"), dict):  # Bedrock's.
+        tools = [tool for tool in objects(config.get("tools"), "tools") if not tool.get("cachePoint")]
     if not tools and len(entries[0]) > 2:
         tools = entries[0].get("tools") or entries[0].get("functions")
     return {
@@ -112,8 +128,12 @@ def _number(facts: Mapping[str, Any], *keys: str) -> float | None:
 def check_nothing_is_left(record: Mapping[str, Any], found: list[Message]) -> None:
     """Refuses a conversation that lacks its last reply, if the record has one in an unknown place."""
     if found and found[-1]["role"] != "assistant":
+        is_unanswered = all(message["role"] != "assistant" for message in found)
         for key, value in record.items():
-            if isinstance(value, dict) and ("choices" in value or value.get("role") == "assistant"):
+            is_reply = isinstance(value, dict) and ("choices" in value or value.get("role") == "assistant")
+            if found[-1]["role"] == "user" and value and isinstance(value, str | dict):
+                is_reply |= bool(_OF_A_MODEL.fullmatch(key)) or (key == "output" and is_unanswered)
+            if is_reply:
                 raise ValueError(f'there is a reply under the unknown key {key!r:.40}; call it "response"')
 
 

@@ -79,7 +79,7 @@ class _Tree:
         if attachment.get("type") == "prompt_snapshot" and thread.node is not None:
             self._nodes[thread.node].snapshot |= attachment
         if entry := _entry(event):
-            place = self._joined(entry, event, thread)
+            place = self._joined(entry, event, thread, self.parents[uuid])
             if place is None:
                 kept = self._kept(thread.segment) if thread.node is None else []
                 entries = [entry, *kept] if thread.segment.get("anchorUuid") == uuid else [*kept, entry]
@@ -90,13 +90,15 @@ class _Tree:
             self._places[uuid] = place
             thread.callers.update(dict.fromkeys(_ids(entry, "tool_use", "id"), place))
 
-    def _joined(self, entry: Message, event: dict[str, Any], thread: _Thread) -> int | None:
+    def _joined(self, entry: Message, event: dict[str, Any], thread: _Thread, parent: Any) -> int | None:
         """Adds a part of a reply, a result or a reminder to its node. None if the entry starts a node."""
         place = thread.node
         if entry["role"] == "assistant":
             first = {} if place is None else self._nodes[place].entries[0]
-            if not entry["id"] or first.get("id") != entry["id"]:
+            if place is None or first.get("role") != "assistant" or first["id"] != entry["id"]:
                 return None
+            if not entry["id"] and (len(self._nodes[place].entries) > 1 or self._places.get(parent) != place):
+                return None  # Without ids, only the events in a row are one reply.
             first["content"] += [block for block in entry["content"] if block not in first["content"]]
             first["weight"] = min(first["weight"], entry["weight"])
             return place
@@ -127,7 +129,7 @@ class _Tree:
         for uuid in self._ancestors(node.parent):
             if uuid in self._places:
                 return self._places[uuid]
-            if uuid not in self.parents:
+            if uuid not in self.parents and node is not self._nodes[0]:
                 return ValueError(f"this message follows the event {uuid!r:.40}, which is not in the file")
         return None
 
@@ -148,6 +150,9 @@ class _Tree:
             except FAULTS as error:
                 yield self._nodes[index].line, contexts.refusal(error)
             else:
+                opening = self._nodes[[*shared, *own][0]]
+                if not all(uuid in self.parents for uuid in self._ancestors(opening.parent)):
+                    messages = contexts.untaught(messages)  # The file starts in the middle of a session.
                 yield self._nodes[own[0]].line, _record(messages, snapshot)
 
 
@@ -209,9 +214,11 @@ def read(events: Iterator[Event]) -> Iterator[tuple[int, Record | ValueError]]:
 
 
 def claims(event: dict[str, Any]) -> bool:
+    if "role" in event:
+        return False
     kind = event.get("type")
     if kind in ("user", "assistant"):
-        return isinstance(event.get("message"), dict) and "role" not in event
+        return isinstance(event.get("message"), dict)
     is_init = kind == "system" and event.get("subtype") == "init"
     return is_init or kind == "file-history-snapshot" or "leafUuid" in event or "parentUuid" in event
 

@@ -70,7 +70,7 @@ def read(events: Iterator[Event]) -> Iterator[tuple[int, Record | ValueError]]:
             raise ValueError(
                 "`codex exec --json` leaves out the prompt and the calls; read ~/.codex/sessions"
             )
-        kind, payload = event["type"], event["payload"]
+        kind, payload = event["type"], event.get("payload", event)
         if kind == "response_item":
             context.items.append((line, payload))
         elif kind == "inter_agent_communication":

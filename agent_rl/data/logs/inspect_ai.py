@@ -13,7 +13,8 @@ _ATTACHMENT = "attachment://"
 
 def claims(value: dict[str, Any]) -> bool:
     if "eval" in value:
-        return isinstance(value["eval"], dict) and "task" in value["eval"] and not chat.has_messages(value)
+        is_log = "samples" in value or "status" in value
+        return isinstance(value["eval"], dict) and is_log and not chat.has_messages(value)
     return "epoch" in value and "target" in value and isinstance(value.get("messages"), list)
 
 
@@ -46,19 +47,12 @@ def _blocks(content: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             yield block
 
 
-def _call(call: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(call.get("function"), str):
-        return call
-    return {"id": call.get("id"), "function": {"name": call["function"], "arguments": call["arguments"]}}
-
-
 def _entry(logged: dict[str, Any]) -> dict[str, Any]:
     entry = {key: value for key, value in logged.items() if key not in ("function", "error")}
     if isinstance(logged.get("content"), list):
         entry["content"] = list(_blocks(logged["content"]))
     if logged.get("role") == "assistant":
         calls = logged.get("tool_calls") or ()
-        entry["tool_calls"] = [_call(call) for call in calls]
         if logged.get("source") == "input" or any(call.get("parse_error") for call in calls):
             entry["weight"] = 0
     elif logged.get("role") == "user":  # An image that was moved out of results names their calls.
@@ -85,11 +79,12 @@ def read(sample: dict[str, Any]) -> Record:
     attachments = sample.get("attachments") or {}
     calls = (event for event in sample.get("events") or () if event.get("event") == "model")
     tools = next((event["tools"] for event in calls if event.get("tools")), sample.get("tools"))
-    record = {
-        "messages": chat.messages([_entry(entry) for entry in _resolved(sample["messages"], attachments)]),
+    known = {
+        "messages": [_entry(entry) for entry in _resolved(sample["messages"], attachments)],
         "tools": _resolved(tools, attachments),
-        **chat.outcome(sample | {"metadata": None}),  # Metadata comes from the data set, not from the run.
+        "metadata": None,  # It comes from the data set, not from the run.
     }
+    record = chat.read(sample | known)
     if (score := _score(sample.get("scores") or {})) is not None:
         record |= {"reward": score, "completion": score if 0 <= score <= 1 else None}
     return record

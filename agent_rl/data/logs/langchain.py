@@ -24,7 +24,7 @@ def is_message(value: Any) -> bool:
         return False
     if "lc" in value:
         return isinstance(path := value.get("id"), list) and "messages" in path
-    if value.get("type") in ("human", "ai", "AIMessageChunk"):
+    if value.get("type") in ("human", "ai", "HumanMessage", "AIMessage", "AIMessageChunk"):
         return "content" in value or "data" in value
     return "additional_kwargs" in value
 
@@ -42,8 +42,8 @@ def _reply(fields: dict[str, Any]) -> dict[str, Any]:
     extra, content = fields.get("additional_kwargs") or {}, fields.get("content")
     invalid = fields.get("invalid_tool_calls") or []
     calls = [
-        {"id": call.get("id"), "function": {"name": call.get("name") or "", "arguments": call["args"]}}
-        for call in [*(fields.get("tool_calls") or ()), *invalid]
+        *(fields.get("tool_calls") or ()),
+        *(call | {"name": call.get("name") or ""} for call in invalid),
     ]
     if isinstance(content, list):
         content = list(_reply_blocks(content, bool(calls)))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from agent_rl.data.logs import blocks, chat, contexts, openhands_sdk
-from agent_rl.data.logs.interface import MAX_EVENTS, Event, EventFormat, Record, RecordFormat
+from agent_rl.data.logs.interface import Event, EventFormat, Record, RecordFormat
 from agent_rl.data.logs.openhands_sdk import View, shell_output
 from agent_rl.episode import Message
 
@@ -25,13 +25,13 @@ def is_event(value: Any) -> bool:
 
 
 def _action(event: dict[str, Any], view: View) -> Iterator[Message]:
-    kind, args, metadata = event["action"], event["args"], event.get("tool_call_metadata")
+    kind, args, metadata = event["action"], event["args"], event.get("tool_call_metadata") or {}
     if event["source"] not in ("agent", "user", "environment"):
         raise ValueError(f"an action has the source {event['source']!r:.40}; expected agent or user")
     if kind == "system":
         view.tools = args.get("tools")
         yield {"role": "system", "content": args["content"]}
-    elif metadata:  # Each action of a reply carries the whole reply.
+    elif metadata.get("model_response"):  # Each action of a reply carries the whole reply.
         reply = metadata["model_response"]["choices"][0]["message"]
         calls = [call.get("id") for call in reply["tool_calls"]]
         if calls.index(metadata["tool_call_id"]) == 0:
@@ -41,7 +41,10 @@ def _action(event: dict[str, Any], view: View) -> Iterator[Message]:
         yield {"role": "assistant" if event["source"] == "agent" else "user", "content": text}
     elif event["source"] == "agent":
         arguments = {key: value for key, value in args.items() if key not in _SETTINGS}
-        call = {"id": event.get("id"), "function": {"name": kind, "arguments": arguments}}
+        call = {
+            "id": metadata.get("tool_call_id", event.get("id")),
+            "function": {"name": kind, "arguments": arguments},
+        }
         yield {"role": "assistant", "content": args.get("thought"), "tool_calls": [call]}
     elif kind == "run":
         yield {"role": "user", "content": f"User executed the command:\n{args['command']}"}
@@ -97,13 +100,21 @@ def _records(events: list[dict[str, Any]]) -> list[Record]:
 
 
 def _read_events(stream: Iterator[Event]) -> Iterator[tuple[int, Record | ValueError]]:
-    events = list(itertools.islice(stream, MAX_EVENTS + 1))
-    contexts.check_length(len(events))
+    """A file may hold several conversations, each of which counts its events from the same number."""
+    events: list[Event] = []
+    for line, event in stream:
+        if len(events) > 1 and isinstance(event.get("id"), int) and event["id"] == events[0][1].get("id"):
+            yield from _conversation(events)
+            events = []
+        events.append((line, event))
+        contexts.check_length(len(events))
+    yield from _conversation(events)
+
+
+def _conversation(events: list[Event]) -> Iterator[tuple[int, Record | ValueError]]:
     try:
         if len(events) == 1:
-            raise ValueError(
-                "one event of a conversation; join its folder with `jq -c . *.json > ../all.jsonl`"
-            )
+            raise ValueError('one event of a conversation; give their folder, which must be called "events"')
         yield from ((events[0][0], record) for record in _records([event for _, event in events]))
     except ValueError as error:
         yield events[0][0], error

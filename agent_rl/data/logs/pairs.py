@@ -14,7 +14,8 @@ _OF_THE_REPLY = ("reasoning_content", "reasoning", "thinking", "tool_calls", "we
 def _claims_alpaca(row: dict[str, Any]) -> bool:
     if not isinstance(blocks.first(row, _REPLY_KEYS), str) or chat.has_messages(row):
         return False
-    return isinstance(blocks.first(row, _PROMPT_KEYS), str)
+    is_wrapper = any(isinstance(value, list) and value and chat.is_whole(value[0]) for value in row.values())
+    return isinstance(blocks.first(row, _PROMPT_KEYS), str) and not is_wrapper
 
 
 def _read_alpaca(row: dict[str, Any]) -> Record:
@@ -39,7 +40,9 @@ def _read_alpaca(row: dict[str, Any]) -> Record:
 
 def _facts(row: dict[str, Any], reply: Any) -> dict[str, Any]:
     """The row without a `completion` that is the reply, since a reply such as "1" is no outcome."""
-    return {key: value for key, value in row.items() if key != "completion" or value is not reply}
+    if row.get("completion") is not reply:
+        return row
+    return row | {"completion": None, "label": row.get("label") != 0}  # TRL takes 0 for false.
 
 
 def _as_messages(value: Any, role: str) -> list[Message]:
@@ -73,7 +76,7 @@ def _read_completion(row: dict[str, Any]) -> Record:
         m.get("content") == p.get("content") for m in rest[:-1] for p in prompt[-1:]
     ):
         prompt = []  # The chosen side repeats it.
-    if row.get("label") is False:
+    if _facts(row, reply).get("label") is False:
         rest = [message | {"weight": 0} for message in rest]
     record = chat.read(_facts(row, reply) | {"messages": prompt + rest})
     shown = sum(message["role"] == "assistant" for message in chat.messages(prompt))

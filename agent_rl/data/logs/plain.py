@@ -17,6 +17,7 @@ _SCHEMA_KEYS = (
     "input_schema",
     "inputSchema",
     "parametersJsonSchema",
+    "parameters_json_schema",
     "args_schema",
     "arguments",
 )
@@ -51,13 +52,16 @@ def _tools(text: str) -> tuple[Tool, ...]:
 
 
 def _tool(tool: dict[str, Any]) -> Tool:
+    if list(tool.values()) == [{}]:  # Gemini names a built-in tool by its only key.
+        tool = {"type": next(iter(tool))}
     spec = blocks.parsed(blocks.first(tool, ("function", "custom", "toolSpec"))) or tool
     parameters = blocks.first(spec, _SCHEMA_KEYS)
     if "toolSpec" in tool and parameters:
         parameters = parameters["json"]
     if parameters is None and tool.get("type") in (None, "function"):
         for key in spec.keys() - {"cache_control", "annotations", "response", "returns"}:
-            if spec[key] and isinstance(spec[key], dict | list):
+            one = spec[key][0] if spec[key] and isinstance(spec[key], list) else spec[key]
+            if one and isinstance(one, dict):
                 raise ValueError(f"a tool has no parameters, and the unknown key {key!r:.40}")
     built_in = tool.get("type") != "function" and tool.get("type")
     function = {

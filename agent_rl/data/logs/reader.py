@@ -1,18 +1,18 @@
 """Reads episodes from any agent's logs, one at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from etils import epath
 
-from agent_rl import files
-from agent_rl.data import parquet, records
+from agent_rl.data import records
 from agent_rl.data.json_stream import OnBadLine
+from agent_rl.data.logs import folders
 from agent_rl.data.logs.shapes import Shapes
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 
 MAX_BAD_LINES_AT_START = 1000
-_SUFFIXES = (".jsonl", ".json", ".ndjson", ".traj", ".eval", parquet.SUFFIX)
 
 
 def read_episodes(
@@ -37,12 +37,17 @@ def read_episodes(
 
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}. Check the path.")
-    for file in _files(path) if path.is_dir() else [path]:
+    for file in folders.logs(path) if path.is_dir() else [path]:
         if file.suffix == ".eval":
             skip(f"{file}:1: an Inspect archive; run `inspect log convert FOLDER --to json --output-dir OUT`")
             continue
+        try:
+            outcome = folders.outcome(file)
+        except ValueError as error:
+            skip(f"{file}:1: {error}")
+            continue
         name = str(file).removeprefix(f"{path}/") if file != path else file.name
-        for position, episode in shapes.episodes(records.read(file, skip), name):
+        for position, episode in shapes.episodes(_values(file, skip), name, outcome):
             if isinstance(episode, str):
                 skip(f"{file}:{position}: {episode}")
             else:
@@ -52,19 +57,14 @@ def read_episodes(
         raise _no_episodes(f"{path} holds", faults)
 
 
+def _values(log: epath.Path, on_bad_line: OnBadLine) -> Iterator[tuple[int, Any]]:
+    for file in folders.events(log) if log.is_dir() else [log]:
+        yield from records.read(file, on_bad_line)
+
+
 def _no_episodes(subject: str, faults: list[str]) -> UsageError:
     first = f" The first fault is {faults[0]}." if faults else ""
     return UsageError(
         f"{subject} no episodes.{first} Give conversations in a format that docs/logs.md lists, "
-        f"or a folder of {', '.join(_SUFFIXES)} files."
+        f"or a folder of {', '.join(folders.SUFFIXES)} files."
     )
-
-
-def _files(folder: epath.Path) -> Iterator[epath.Path]:
-    paths = files.walk(folder, _episodes_of_a_run)
-    return (path for path in paths if path.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
-
-
-def _episodes_of_a_run(folder: epath.Path) -> epath.Path:
-    is_run = (folder / "config.json").exists() and (folder / "episodes").is_dir()
-    return folder / "episodes" if is_run else folder

@@ -21,7 +21,7 @@ _ABOUT_CALLS = re.compile(r"(tool|function).?(call|use|invocation|result|respons
 _ABOUT_SPANS = re.compile(r"train(ing)?_detail")
 _NOTE = re.compile(
     r"(^|_)(id|uuid|ids|at|date|time|reason|usage|tokens|logprobs|metadata|fields|signature)$|Id$|At$|Reason$"
-    r"|^(name|type|model|agent|source|status|timestamp|created|channel|annotations|extra|extra_content)$"
+    r"|^(name|type|model|provider|finish|agent|source|status|timestamp|created|channel|annotations|extra|extra_content)$"
 )
 """Keys that only describe a reply."""
 _ARGUMENT_KEYS = ("arguments", "input", "parameters", "args", "params", "tool_input")
@@ -118,9 +118,14 @@ def result(block: blocks.Block) -> Message:
     content = block.get("content")
     if len(block) == 3 and isinstance(content, str) and "tool_use_id" in block:  # As Anthropic's mostly are.
         return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
+    if "toolUseId" in block and isinstance(content, list):  # Bedrock marks data so.
+        content = [{"text": blocks.to_json(part["json"])} if "json" in part else part for part in content]
     if content is None:
         content = blocks.first(block, (*_OUTPUT_KEYS, "value"))
-        if isinstance(content, dict) and content.keys() == {"type", "value"}:  # Vercel's AI SDK.
+        if isinstance(content, dict) and content.keys() - {"providerOptions"} == {
+            "type",
+            "value",
+        }:  # Vercel's.
             content = content["value"]
         if content is None and (keys := _unknown(block, _BESIDE_ARGUMENTS | {"cache_control"})):
             raise ValueError(f"a result has no content, and the unknown key {keys[0]!r:.40}")

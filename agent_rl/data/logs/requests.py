@@ -1,4 +1,4 @@
-"""Logs of an API's traffic: a request to OpenAI's or Anthropic's chat API, and beside it the response."""
+"""Logs of an API's traffic: a request to a chat API, and beside it the response."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,15 +7,20 @@ from agent_rl.data.logs import blocks, chat, plain
 from agent_rl.data.logs.interface import Record, RecordFormat
 from agent_rl.episode import Message
 
-_REQUEST_KEYS = ("request", "request_body", "body", "params", "kwargs", "input", "inputs")
+_REQUEST_KEYS = ("request", "request_body", "body", "modelInput", "params", "kwargs", "input", "inputs")
 _RESPONSE_KEYS = (
     "response", "response_body", "choices", "completion", "chosen", "preferred_output",
-    "output", "outputs", "result", "reply",
+    "output", "modelOutput", "outputs", "result", "reply",
 )  # fmt: skip
 _ANY_RESPONSE_KEY = frozenset(_RESPONSE_KEYS)
 _OF_TEXT = ("response", "completion", "chosen", "reply")
 """Where bare text is a reply. An `output` or a `result` may as well be a verdict."""
-_UNFINISHED = ("length", "content_filter", "abort", "max_tokens")
+_OF_AN_API = ("response", "response_body", "choices")
+_REASON_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
+_UNFINISHED = (
+    "length", "abort", "max_tokens", "model_context_window_exceeded", "content_filter", "content_filtered",
+    "guardrail_intervened", "safety", "recitation", "blocklist", "prohibited_content", "spii",
+)  # fmt: skip
 
 
 def _request(row: dict[str, Any]) -> dict[str, Any] | None:
@@ -44,7 +49,7 @@ def _response(row: dict[str, Any], is_beside: bool) -> Any:
         elif value and isinstance(value, dict | list):
             one = value[0] if isinstance(value, list) else value
             has_shape = isinstance(one, dict) and one.keys() & {"role", "from", "choices", "message"}
-            if has_shape or is_beside or key in ("response", "response_body", "choices"):
+            if has_shape or is_beside or key in _OF_AN_API:
                 return {"choices": value} if key == "choices" else value
     return None
 
@@ -66,17 +71,21 @@ def _split(row: dict[str, Any]) -> Iterator[tuple[dict[str, Any], list[Message],
         )
     response = _response(row, request is not row)
     facts = {key: value for key, value in row.items() if value is not response and value is not None}
+    is_whole = request is row and chat.messages(chat.conversation(row))[-1]["role"] == "assistant"
     try:
-        answers = _answers(response)
+        answers = _answers(response, row)
     except ValueError:
-        if request is not row or chat.messages(chat.conversation(row))[-1]["role"] != "assistant":
+        if not is_whole:
             raise
-        answers = [[]]  # The conversation is whole, and this key is about something else.
+        answers = [[]]  # This key is about something else.
+    if is_whole and not isinstance(response, list) and not any(map(row.get, _OF_AN_API)):
+        answers = [[]]  # Only an API goes on with a reply that the request began.
     for answer in answers:
         yield request | facts if request is not row else facts, answer, isinstance(response, str)
 
 
-def _answers(response: Any) -> list[list[Message]]:
+def _answers(response: Any, around: dict[str, Any]) -> list[list[Message]]:
+    """`around` is what holds the response, and may say why it ended."""
     if isinstance(response, str):
         return [[{"role": "assistant", "content": response}]]
     if isinstance(response, list):
@@ -91,20 +100,26 @@ def _answers(response: Any) -> list[list[Message]]:
     elif response.get("choices"):
         choices = chat.objects(response["choices"], "choices")
         if all(isinstance(choice.get("message"), dict) for choice in choices):
-            return [[_reply(choice["message"], choice.get("finish_reason"))] for choice in choices]
+            return [[_reply(choice["message"], choice)] for choice in choices]
+    elif response.get("candidates"):
+        choices = chat.objects(response["candidates"], "candidates")
+        if all(isinstance(choice.get("content"), dict) for choice in choices):
+            return [[_reply(choice["content"], choice)] for choice in choices]
     elif chat.has_messages(response):
         return [chat.conversation(response)]
     elif response.keys() & {"role", "from", "content", "tool_calls"}:
-        return [[_reply(response, response.get("stop_reason") or response.get("finish_reason"))]]
-    elif inner := blocks.first(response, ("body", "message")):
-        return _answers(blocks.parsed(inner))
-    raise ValueError(f"the response is no whole reply in OpenAI's or Anthropic's form: {response!r:.80}")
+        return [[_reply(response, around | response)]]
+    elif inner := blocks.first(response, ("body", "message", "output")):
+        return _answers(blocks.parsed(inner), around | response)
+    raise ValueError(f"the response is no whole reply in a known form: {response!r:.80}")
 
 
-def _reply(message: Message, reason: Any) -> Message:
+def _reply(message: Message, around: dict[str, Any]) -> Message:
     """A reply that was cut short is no target, since it would teach the model to stop there."""
     message = message if message.get("role") or message.get("from") else message | {"role": "assistant"}
-    return message | {"weight": 0} if reason in _UNFINISHED else message
+    return (
+        message | {"weight": 0} if str(blocks.first(around, _REASON_KEYS)).lower() in _UNFINISHED else message
+    )
 
 
 def _read(part: tuple[dict[str, Any], list[Message], bool]) -> Record:

@@ -179,10 +179,14 @@ def _read_items(events: Iterator[Event]) -> Iterator[tuple[int, Record]]:
         contexts.check_length(count)
         first = first or line
         is_header = count == 1 and "timestamp" in item and "type" not in item and "role" not in item
-        if not (is_header or "record_type" in item):  # Codex's first rollouts have these among bare items.
+        if not (
+            is_header or item.get("record_type") == "state"
+        ):  # Codex's first rollouts have these among bare items.
             items.add(item)
     yield first, {"messages": contexts.prompted(items.messages)}
 
 
 FORMAT = RecordFormat("responses", claims, read)
-ITEMS = EventFormat("responses", lambda event: _is_item(event) or "record_type" in event, _read_items)
+ITEMS = EventFormat(
+    "responses", lambda event: _is_item(event) or event.get("record_type") == "state", _read_items
+)

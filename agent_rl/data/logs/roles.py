@@ -18,6 +18,7 @@ _ROLES = {
     **dict.fromkeys(("function_response", "function_result"), "tool"),
 }
 _PAIRS = ({"human", "assistant"}, {"user", "assistant"}, {"human", "gpt"}, {"user", "bot"})
+_CHANNELS = ("analysis", "commentary", "final")
 _JOINT = "\n</tool_response>\n<tool_response>\n"
 
 
@@ -68,7 +69,7 @@ def _with_roles(entry: Message) -> list[tuple[str, Message]]:
     name = entry.get("role") or entry.get("from")
     if isinstance(name, str):
         role = _ROLES.get(name) or _ROLES.get(name.strip().lower().replace("-", "_"))
-        if role == "assistant" and entry.get("channel"):  # Harmony, the form of gpt-oss.
+        if role == "assistant" and entry.get("channel") in _CHANNELS:  # Harmony, the form of gpt-oss.
             if (tool := entry.get("recipient")) and tool != "all":
                 call = {"name": tool.removeprefix("functions."), "arguments": blocks.text(entry["content"])}
                 return [("call", {**entry, "content": call})]

@@ -48,15 +48,20 @@ class Shapes:
         self._named = min(self._formats, key=lambda format: names.index(format.name)) if name else None
         """It also gets what it does not claim, and says what is wrong with that."""
 
-    def episodes(self, values: Iterator[tuple[int, Any]], source: str) -> Iterator[tuple[str, Episode | str]]:
-        """Each episode or fault with its position: the line, and its number there if the line has several."""
+    def episodes(
+        self, values: Iterator[tuple[int, Any]], source: str, outcome: Record
+    ) -> Iterator[tuple[str, Episode | str]]:
+        """Each episode or fault with its position: the line, and its number there if the line has several.
+
+        `outcome` holds for the records that do not state their own.
+        """
         last, number = None, 0
         for line, found in self._file(values):
             last, number = line, number + 1 if line == last else 1
             position = str(line) if number == 1 else f"{line}#{number}"
             try:
                 if isinstance(found, dict):
-                    found = plain.to_episode(found, Position(f"{source}:{position}"))
+                    found = plain.to_episode(_filled(found, outcome), Position(f"{source}:{position}"))
             except FAULTS as error:
                 found = error
             yield position, found if isinstance(found, Episode) else _cause(found)
@@ -82,19 +87,27 @@ class Shapes:
     def _format(self, value: Any) -> Format | None:
         if isinstance(value, dict):
             for format in self._formats:
-                if format.claims(value):
+                if format.claims(value) and (isinstance(format, RecordFormat) or not chat.is_whole(value)):
                     return format
         return None
 
     def _stream_format(self, values: Iterable[Any]) -> EventFormat | None:
-        """The first value that is claimed decides, unless it is a bare message, which may be a stray."""
-        loose = None
+        """The first value that is claimed decides, unless it is a bare message, which may be a stray.
+
+        Events among whole conversations are strays too.
+        """
+        loose = found = None
         for value in itertools.islice(values, _HEAD):
-            if (format := self._format(value)) is chat.LOOSE_MESSAGES:
+            if found:
+                if chat.is_whole(value):
+                    return None
+            elif (format := self._format(value)) is chat.LOOSE_MESSAGES:
                 loose = chat.LOOSE_MESSAGES
+            elif isinstance(format, EventFormat):
+                found = format
             elif format or (isinstance(value, list) and not loose):
-                return format if isinstance(format, EventFormat) else None
-        return loose
+                return None
+        return found or loose
 
     def _is_conversation(self, value: Any) -> bool:
         if isinstance(value, list):
@@ -140,8 +153,9 @@ class Shapes:
                 ValueError(f"the messages under {names} are parts of a conversation in no known format"),
             )
             return
-        facts = chat.outcome(wrapper) if len(held) == 1 == len(single) else {}
-        system = wrapper.get("system") or wrapper.get("system_prompt")
+        facts, system = {}, wrapper.get("system") or wrapper.get("system_prompt")
+        if len(held) == 1 == len(single):
+            facts, system = chat.outcome(wrapper), system or wrapper.get("instructions")
         for inner in held.values():
             for _, found in self._value(line, inner):
                 try:
@@ -153,12 +167,17 @@ class Shapes:
                     yield line, error
 
 
+def _filled(record: Record, facts: Record) -> Record:
+    return record | {key: value for key, value in facts.items() if record.get(key) is None}
+
+
 def _completed(record: Record, wrapper: dict[str, Any], facts: Record, system: Any) -> Record:
     """The record with what only its wrapper says."""
     chat.check_nothing_is_left(wrapper, record["messages"])
-    record = record | {key: value for key, value in facts.items() if record.get(key) is None}
-    if not record.get("tools"):
-        record["tools"] = chat.objects(wrapper.get("tools"), "tools")
+    record, tools = _filled(record, facts), wrapper.get("tools")
+    are_names = isinstance(tools, list) and all(isinstance(one, str) and "{" not in one for one in tools)
+    if not (record.get("tools") or are_names):
+        record["tools"] = chat.objects(tools, "tools")
     if isinstance(system, str) and record["messages"] and record["messages"][0]["role"] != "system":
         record["messages"] = [{"role": "system", "content": system}, *record["messages"]]
     return record

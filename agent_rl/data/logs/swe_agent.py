@@ -10,11 +10,11 @@ from agent_rl.data.logs.interface import Record, RecordFormat
 
 def claims(value: dict[str, Any]) -> bool:
     steps = value.get("trajectory")
-    if not isinstance(steps, list):
+    if not isinstance(steps, list) or chat.is_whole(value):
         return False
     if not steps:
         return "history" in value
-    return isinstance(steps[0], dict) and "observation" in steps[0] and "response" in steps[0]
+    return isinstance(steps[0], dict) and steps[0].keys() >= {"action", "observation"}
 
 
 def split(run: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -31,9 +31,19 @@ def split(run: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _history(steps: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """What is left of a run whose history was removed to save space."""
     for step in steps:
-        action, text = step["action"], step["response"]
-        yield {"role": "assistant", "content": text if action.strip() in text else f"{text}\n{action}"}
+        text = step.get("response") or step.get("thought") or ""
+        yield {"role": "assistant", "content": _with_action(text, step.get("thought"), step["action"])}
         yield {"role": "user", "content": step["observation"]}
+
+
+def _with_action(text: str, thought: Any, action: Any) -> str:
+    """A reply that was logged as its thought alone gets its command, in a block as the agent writes it."""
+    if not isinstance(action, str) or not (action := action.strip()) or text.strip() == action:
+        return text
+    is_missing = action not in text if thought is None else text.strip() == thought.strip()
+    return (
+        f"{text}\n```\n{action}\n```".lstrip() if is_missing and not text.rstrip().endswith("```") else text
+    )
 
 
 def _entry(logged: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +54,13 @@ def _entry(logged: dict[str, Any]) -> dict[str, Any]:
     gave_up = isinstance(action, str) and (not action or action.startswith("exit_"))  # Not the model's words.
     if entry["role"] == "assistant" and (entry.get("is_demo") or (gave_up and not entry.get("tool_calls"))):
         entry["weight"] = 0
-    entry.pop("thought", None)  # A part of the content, and no reasoning.
+    thought = entry.pop("thought", None)  # A part of the content, and no reasoning.
+    if (
+        thought is not None
+        and isinstance(entry.get("content"), str)
+        and not (gave_up or entry.get("tool_calls"))
+    ):
+        entry["content"] = _with_action(entry["content"], thought, action)
     return entry
 
 

@@ -46,7 +46,7 @@ def read(part: dict[str, Any]) -> Record:
     if simulation.get("ticks"):
         raise ValueError("a full-duplex simulation, in which both sides speak at once, has no turns")
     messages = chat.messages(list(_seen(simulation["messages"] or [])))
-    policy = simulation.get("policy") or environment.get("policy")
+    policy = simulation.get("system") or simulation.get("policy") or environment.get("policy")
     if policy and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": policy})
     tools = [

@@ -34,7 +34,7 @@ def _entry(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _claims_trace(value: dict[str, Any]) -> bool:
-    if "task" not in value:
+    if "task" not in value or chat.is_whole(value):
         return False
     return isinstance(value.get("traces"), list) or (
         isinstance(value.get("nodes"), list) and "rewards" in value
