@@ -1,7 +1,10 @@
 """Providers' own forms, logs with few keys, and plain logs whose other keys recall some format."""
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
+from agent_rl.data.logs.reader import read_episodes
 from tests.data.agent_logs import (
     HULL,
     LEITH,
@@ -102,6 +105,7 @@ def test_cut_replies_and_bad_examples_are_no_targets(tmp_path, record):
         ({"messages": [ASK, parts("model", {"executableCode": {"code": "1"}})]}, "'executableCode'"),
         ({"messages": [ASK, NOON, ASK], "model_response": "Six."}, "unknown key 'model_response'"),
         ({"messages": [ASK], "output": "Noon."}, "unknown key 'output'"),
+        ({"inputs": {"messages": [[ASK]]}, "outputs": {"generations": [[{"text": "Noon."}]]}}, "'outputs'"),
     ],
 )
 def test_what_may_be_a_reply_is_not_lost_in_silence(tmp_path, record, cause):
@@ -191,3 +195,60 @@ def test_swe_agent_gives_a_thought_its_command(tmp_path):
     said = {"role": "assistant", "content": step["thought"], "thought": step["thought"], "action": "make"}
     expected = [ASK, reply("Let me make it.\n```\nmake\n```")]
     assert conversations(tmp_path, {"trajectory": [step], "history": [ASK, said]}) == [expected]
+
+
+@pytest.mark.parametrize("key", ["additional_kwargs", "provider_specific_fields"])
+def test_reasoning_and_calls_may_be_in_an_inner_object(tmp_path, key):
+    inner = {"reasoning_content": "Hm.", "tool_calls": [{"name": "tide", "arguments": HULL[1]}]}
+    found = conversations(tmp_path, {"messages": [ASK, reply("Wait.") | {key: inner}]})
+    assert found == [[ASK, reply("Wait.", HULL, thought="Hm.")]]
+
+
+CALLS = [HULL, ("moon", {"day": 3})]
+
+
+def calls(name, arguments, **keys):
+    return [{name: tool, arguments: values, **keys} for tool, values in CALLS]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            event("user", {"type": "text", "text": "Tide?"}),
+            event("assistant", *calls("name", "input", type="tool_use")),
+        ],
+        [
+            {
+                "steps": [
+                    {"source": "user", "message": "Tide?"},
+                    {"source": "agent", "tool_calls": calls("function_name", "arguments")},
+                ]
+            }
+        ],
+        [
+            {
+                "epoch": 1,
+                "target": "",
+                "messages": [
+                    ASK,
+                    {"role": "assistant", "tool_calls": calls("function", "arguments"), "source": "input"},
+                ],
+            }
+        ],
+        [
+            {
+                "messages": [
+                    {"type": "human", "content": "Tide?"},
+                    {"type": "ai", "tool_calls": calls("name", "args")},
+                ]
+            }
+        ],
+    ],
+)
+def test_an_agents_log_in_parquet_has_no_arguments_of_other_calls(tmp_path, rows):
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_struct_array(pyarrow.array(rows)), tmp_path / "log.parquet"
+    )
+    (episode,) = read_episodes(tmp_path, pytest.fail)
+    assert messages(episode)[1]["tool_calls"] == CALLS

@@ -132,7 +132,9 @@ def check_nothing_is_left(record: Mapping[str, Any], found: list[Message]) -> No
         for key, value in record.items():
             is_reply = isinstance(value, dict) and ("choices" in value or value.get("role") == "assistant")
             if found[-1]["role"] == "user" and value and isinstance(value, str | dict):
-                is_reply |= bool(_OF_A_MODEL.fullmatch(key)) or (key == "output" and is_unanswered)
+                is_reply |= bool(_OF_A_MODEL.fullmatch(key)) or (
+                    key in ("output", "outputs") and is_unanswered
+                )
             if is_reply:
                 raise ValueError(f'there is a reply under the unknown key {key!r:.40}; call it "response"')
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from agent_rl.data.logs import chat
+from agent_rl.data.logs import arrow, chat
 from agent_rl.data.logs.interface import Record, RecordFormat
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0, "yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
@@ -84,7 +84,7 @@ def read(sample: dict[str, Any]) -> Record:
         "tools": _resolved(tools, attachments),
         "metadata": None,  # It comes from the data set, not from the run.
     }
-    record = chat.read(sample | known)
+    record = chat.read(sample | known) | {"padded": arrow.is_padded(sample["messages"])}
     if (score := _score(sample.get("scores") or {})) is not None:
         record |= {"reward": score, "completion": score if 0 <= score <= 1 else None}
     return record

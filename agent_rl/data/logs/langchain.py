@@ -79,7 +79,10 @@ def claims(value: dict[str, Any]) -> bool:
 
 
 def read(record: dict[str, Any]) -> Record:
-    return chat.read(record | {"messages": [_entry(entry) for entry in record["messages"]]})
+    found = chat.read(record | {"messages": [_entry(entry) for entry in record["messages"]]})
+    opening = record["messages"][0]
+    fields = opening if "role" in opening else _unwrapped(opening)[1]
+    return found | {"padded": fields.get("tool_calls", ()) is None}
 
 
 def _read_loose(events: Iterator[Event]) -> Iterator[tuple[int, Record]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from etils import epath
 
-from agent_rl.data import records
+from agent_rl.data import parquet, records
 from agent_rl.data.json_stream import OnBadLine
 from agent_rl.data.logs import folders
 from agent_rl.data.logs.shapes import Shapes
@@ -42,12 +42,12 @@ def read_episodes(
             skip(f"{file}:1: an Inspect archive; run `inspect log convert FOLDER --to json --output-dir OUT`")
             continue
         try:
-            outcome = folders.outcome(file)
+            facts = folders.outcome(file) | {"padded": file.suffix.lower() == parquet.SUFFIX}
         except ValueError as error:
             skip(f"{file}:1: {error}")
             continue
         name = str(file).removeprefix(f"{path}/") if file != path else file.name
-        for position, episode in shapes.episodes(_values(file, skip), name, outcome):
+        for position, episode in shapes.episodes(_values(file, skip), name, facts):
             if isinstance(episode, str):
                 skip(f"{file}:{position}: {episode}")
             else:

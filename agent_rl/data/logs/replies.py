@@ -39,7 +39,8 @@ def read(entry: Message, content: Any) -> list[Message]:
         found: list[Message] = [{"role": "assistant", "content": content}]
     else:
         found = _from_blocks(content)
-    is_usual = entry.keys() <= _USUAL
+    if not (is_usual := entry.keys() <= _USUAL):
+        entry = _unnested(entry)
     specs = entry.get("tool_calls") if is_usual else next(filter(None, map(entry.get, _CALL_KEYS)), None)
     if is_usual and not specs:
         return found
@@ -52,6 +53,16 @@ def read(entry: Message, content: Any) -> list[Message]:
     if not is_usual:
         _read_other_keys(entry, replies)
     return found
+
+
+def _unnested(entry: Message) -> Message:
+    """LlamaIndex and LiteLLM keep what only some providers send, such as reasoning, in an inner object."""
+    for inner in map(entry.get, ("additional_kwargs", "provider_specific_fields")):
+        if isinstance(inner, dict):
+            entry = entry | {
+                k: inner[k] for k in (*_CALL_KEYS, *_THOUGHT_KEYS) if inner.get(k) and not entry.get(k)
+            }
+    return entry
 
 
 def _is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -49,11 +49,11 @@ class Shapes:
         """It also gets what it does not claim, and says what is wrong with that."""
 
     def episodes(
-        self, values: Iterator[tuple[int, Any]], source: str, outcome: Record
+        self, values: Iterator[tuple[int, Any]], source: str, facts: Record
     ) -> Iterator[tuple[str, Episode | str]]:
         """Each episode or fault with its position: the line, and its number there if the line has several.
 
-        `outcome` holds for the records that do not state their own.
+        `facts` of the file hold for the records that do not state their own.
         """
         last, number = None, 0
         for line, found in self._file(values):
@@ -61,7 +61,7 @@ class Shapes:
             position = str(line) if number == 1 else f"{line}#{number}"
             try:
                 if isinstance(found, dict):
-                    found = plain.to_episode(_filled(found, outcome), Position(f"{source}:{position}"))
+                    found = plain.to_episode(_filled(found, facts), Position(f"{source}:{position}"))
             except FAULTS as error:
                 found = error
             yield position, found if isinstance(found, Episode) else _cause(found)
