@@ -50,7 +50,7 @@ def test_a_shared_arm_equals_a_run_alone_and_the_study_resumes(tmp_path, trained
 
     alone, arm = tmp_path / "alone", workdir / "other" / "seed_0"
     train(small.config(**BASE, grpo__objective="cispo", rollout__tasks=3), alone)
-    for name in ("metrics.jsonl", "evals.jsonl", "config.json"):
+    for name in ("metrics.jsonl", "evals.jsonl", "config.json", "targets.json"):
         read = small.rows if name.endswith("l") else lambda folder, name: (folder / name).read_text()
         assert read(arm, name) == read(alone, name)
     np.testing.assert_array_equal(
@@ -69,10 +69,10 @@ def test_a_shared_arm_equals_a_run_alone_and_the_study_resumes(tmp_path, trained
 
 
 def interrupting(write, arm):
-    def write_document(path, document):
+    def write_document(path, *rest):
         if arm in pathlib.Path(path).parts:
             raise KeyboardInterrupt
-        write(path, document)
+        write(path, *rest)
 
     return write_document
 
