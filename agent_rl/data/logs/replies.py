@@ -21,7 +21,7 @@ _ABOUT_CALLS = re.compile(r"(tool|function).?(call|use|invocation|result|respons
 _ABOUT_SPANS = re.compile(r"train(ing)?_detail")
 _NOTE = re.compile(
     r"(^|_)(id|uuid|ids|at|date|time|reason|usage|tokens|logprobs|metadata|fields|signature)$|Id$|At$|Reason$"
-    r"|^(name|type|model|agent|source|status|timestamp|created|channel|annotations|extra|extra_content)$"
+    r"|^(name|type|model|provider|finish|agent|source|status|timestamp|created|channel|annotations|extra|extra_content)$"
 )
 """Keys that only describe a reply."""
 _ARGUMENT_KEYS = ("arguments", "input", "parameters", "args", "params", "tool_input")
@@ -39,7 +39,8 @@ def read(entry: Message, content: Any) -> list[Message]:
         found: list[Message] = [{"role": "assistant", "content": content}]
     else:
         found = _from_blocks(content)
-    is_usual = entry.keys() <= _USUAL
+    if not (is_usual := entry.keys() <= _USUAL):
+        entry = _unnested(entry)
     specs = entry.get("tool_calls") if is_usual else next(filter(None, map(entry.get, _CALL_KEYS)), None)
     if is_usual and not specs:
         return found
@@ -52,6 +53,16 @@ def read(entry: Message, content: Any) -> list[Message]:
     if not is_usual:
         _read_other_keys(entry, replies)
     return found
+
+
+def _unnested(entry: Message) -> Message:
+    """LlamaIndex and LiteLLM keep what only some providers send, such as reasoning, in an inner object."""
+    for inner in map(entry.get, ("additional_kwargs", "provider_specific_fields")):
+        if isinstance(inner, dict):
+            entry = entry | {
+                k: inner[k] for k in (*_CALL_KEYS, *_THOUGHT_KEYS) if inner.get(k) and not entry.get(k)
+            }
+    return entry
 
 
 def _is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
@@ -118,9 +129,14 @@ def result(block: blocks.Block) -> Message:
     content = block.get("content")
     if len(block) == 3 and isinstance(content, str) and "tool_use_id" in block:  # As Anthropic's mostly are.
         return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
+    if "toolUseId" in block and isinstance(content, list):  # Bedrock marks data so.
+        content = [{"text": blocks.to_json(part["json"])} if "json" in part else part for part in content]
     if content is None:
         content = blocks.first(block, (*_OUTPUT_KEYS, "value"))
-        if isinstance(content, dict) and content.keys() == {"type", "value"}:  # Vercel's AI SDK.
+        if isinstance(content, dict) and content.keys() - {"providerOptions"} == {
+            "type",
+            "value",
+        }:  # Vercel's.
             content = content["value"]
         if content is None and (keys := _unknown(block, _BESIDE_ARGUMENTS | {"cache_control"})):
             raise ValueError(f"a result has no content, and the unknown key {keys[0]!r:.40}")
