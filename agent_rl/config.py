@@ -71,6 +71,7 @@ class EnvConfig:
     shuffle: bool = key(True, "Shuffle the training tasks in each pass. Switch off for a curriculum.")
     isolation: Literal["thread", "process"] = key("thread", "Where each episode's environment runs.")
     timeout: float = key(120.0, "Seconds that one `reset` or `step` may take.", above=0)
+    outage_seconds: float = key(300.0, "How long training waits while every episode fails.", least=0)
     reward: str | None = key(None, "A `module:function` from an episode to its reward.")
 
 
@@ -287,6 +288,11 @@ class Config:
     )
     seed: int = key(0, "All randomness derives from it.", least=0, below=2**31)
     steps: int = key(100, "Steps of the method. Raise it to continue a finished run.", least=0)
+    give_up_after: int = key(
+        5,
+        "Stop after so many steps in a row with no finite update, or most episodes failing; 0 never.",
+        least=0,
+    )
     losses: tuple[str, ...] = key((), "Further loss terms, each a `module:function`.")
     profile: bool = key(False, "Write a JAX trace of the method's second step to `profile/`.")
     model: ModelConfig = ModelConfig()

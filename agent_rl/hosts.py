@@ -36,6 +36,7 @@ class _Place:
     conversation: int = 0
     sent: int = 0
     watched: bool = False
+    interrupt: Callable[[], None] | None = None
 
     def key(self, topic: int | str, host: int | str = "") -> str:
         return f"agent_rl/{self.conversation}/{topic}/{host}"
@@ -95,7 +96,7 @@ def gather(value: Any) -> list[Any]:
         data = _store().blocking_key_value_get_bytes(_place.key(topic, host), _FOREVER_MS)
         message = json.loads(zlib.decompress(data))
         if "failure" in message:
-            raise _OtherHostFailed(message["failure"])
+            raise OtherHostFailed(message["failure"])
         values.append(message["value"])
     if topic:  # Whoever has sent this message has read the one before.
         _store().key_value_delete(_place.key(topic - 1, jax.process_index()))
@@ -147,10 +148,20 @@ def together() -> Iterator[None]:
         watcher.join()
         _place.watched = False
         if failure:
-            _fail(failure)
+            regroup(failure)
 
 
-class _OtherHostFailed(UsageError):
+@contextlib.contextmanager
+def on_failure(interrupt: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, a thread calls `interrupt` again and again once a host has failed, to hurry this one."""
+    _place.interrupt = interrupt
+    try:
+        yield
+    finally:
+        _place.interrupt = None
+
+
+class OtherHostFailed(UsageError):
     pass
 
 
@@ -174,16 +185,23 @@ def _deadline() -> float:
 
 
 def _watch(left: threading.Event) -> None:
+    deadlines: dict[int, float] = {}
     while not left.wait(_POLL_SECONDS):
-        if (failures := _failures()) and not left.wait(_deadline() - time.monotonic()):
-            _end_process(f"Error: {failures[0]}")
+        conversation = _place.conversation
+        if (failures := _failures()) and conversation == _place.conversation:
+            if time.monotonic() > deadlines.setdefault(conversation, _deadline()):
+                _end_process(f"Error: {failures[0]}")
+            if _place.interrupt:
+                _place.interrupt()
 
 
-def _fail(error: BaseException) -> None:
-    """Tells the other hosts, and returns once they have all failed too."""
+def regroup(error: BaseException) -> None:
+    """Within `together`, tells the other hosts of an error. It returns once they have all failed too."""
+    if jax.process_count() == 1:
+        return
     expected = isinstance(error, UsageError)
     cause = str(error) if expected else traceback.format_exception_only(error)[-1].strip()
-    news = cause if isinstance(error, _OtherHostFailed) else f"Host {jax.process_index()} stopped: {cause}"
+    news = cause if isinstance(error, OtherHostFailed) else f"Host {jax.process_index()} stopped: {cause}"
     deadline = _deadline()
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # The store may have gone with its host.
         _send({"failure": news})

@@ -22,6 +22,7 @@ MAY_CHANGE = (
     "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
     "rollout.cache_tokens", "env.isolation", "env.timeout", "skills.deadline", "endpoint.url",
     "endpoint.key_variable", "endpoint.timeout", "endpoint.retries", "endpoint.concurrency",
+    "env.outage_seconds", "give_up_after",
 )  # fmt: skip
 """Keys, and sections, that change how a run is carried out but not what it is."""
 _RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5)}

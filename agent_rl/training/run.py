@@ -1,8 +1,7 @@
-"""The training loop."""
+"""Sets a run up, and hands it to the loop."""
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,28 +9,19 @@ import jax
 from etils import epath
 
 from agent_rl import hosts, presets, runtime
-from agent_rl.analysis.report import targets, write_report
-from agent_rl.analysis.runs import EpisodeFile, Row, Run
+from agent_rl.analysis.runs import Row
 from agent_rl.serving.harness import is_harness
-from agent_rl.skills.skill import to_document
-from agent_rl.store import storage
+from agent_rl.stopping import Signals, Stopped
 from agent_rl.store.boards import Boards
-from agent_rl.store.checkpoints import Mark
-from agent_rl.store.traces import tracing
-from agent_rl.training import health, preview
-from agent_rl.training.display import Display, score
-from agent_rl.training.evaluation import Result
-from agent_rl.training.learner import learning_rate
-from agent_rl.training.setup import START, Parts, Stage, set_up
-from agent_rl.training.speed import Meter
-from agent_rl.training.stopping import Sigterm, Stopped
-from agent_rl.training.supervised import Supervised
+from agent_rl.training.display import Display
+from agent_rl.training.loop import Loop
+from agent_rl.training.setup import set_up
 
 
 def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None = None) -> list[Row]:
     """Trains, or resumes the run in `workdir`, and returns each stage's test rows.
 
-    On SIGTERM it finishes the step, saves, and raises `SystemExit(0)`.
+    Whatever ends it, the last whole step is saved first. SIGTERM then raises `SystemExit(0)`.
 
     Args:
         config: A preset's name, a config file, a ConfigDict, or a nested dict of the keys to change.
@@ -46,199 +36,16 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None =
         config = dataclasses.replace(config, env=dataclasses.replace(config.env, **keys))
     runtime.start()
     display = Display()
-    with Sigterm() as sigterm, hosts.together(), contextlib.ExitStack() as stack:
+    with Signals() as signals, hosts.together(), contextlib.ExitStack() as stack:
         if jax.process_count() > 1:  # A lone host has nothing to save yet, and nobody to leave waiting.
-            sigterm.listen()
+            signals.listen()
         parts = set_up(config, workdir, env, display, stack)
-        sigterm.listen()
+        signals.listen()
         folder = parts.folder
         boards = Boards(folder.path, folder.config, folder.earlier_metrics + folder.evals)
         stack.callback(boards.close)
-        with contextlib.suppress(Stopped):
-            return _Loop(parts, display, boards, sigterm).run()
-    raise SystemExit(0)
-
-
-class _Loop:
-    def __init__(self, parts: Parts, display: Display, boards: Boards, sigterm: Sigterm):
-        self.config, self.folder, self.checkpoints = parts.config, parts.folder, parts.checkpoints
-        self.parts, self.learner, self.evaluator = parts, parts.learner, parts.evaluator
-        self.display, self.boards, self.sigterm = display, boards, sigterm
-
-    def run(self) -> list[Row]:
-        resumed = self.parts.resumed
-        self.stop_if_asked(resumed)
-        if resumed == START:
-            self.test_baselines()
-            self.test(START, START)
-        else:
-            self.display.say(f"Resuming from step {resumed.step} of {resumed.stage}.")
-            self.prune()
-        for stage in self.parts.stages:
-            end = Mark(stage.name, stage.steps)
-            if end.order > resumed.order:
-                self.train_stage(stage, resumed.step if resumed.stage == stage.name else 0)
-            if end.order >= resumed.order:
-                self.learner.state = {"trainable": self.learner.state["trainable"]}
-                self.test(self.checkpoints.best(end), end)
-        return self.finish()
-
-    def train_stage(self, stage: Stage, done: int) -> None:
-        config = self.config
-        self.stop_if_asked(Mark(stage.name, done))
-        self.learner.begin_stage(stage.source.snapshots)
-        best = self.restore(stage, Mark(stage.name, done)) if done else None
-        monitor = health.Monitor(row for row in self.folder.earlier_metrics if row["stage"] == stage.name)
-        with self.display.stage(stage.name, done, stage.steps):
-            for step in range(done + 1, stage.steps + 1):
-                mark, last = Mark(stage.name, step), step == stage.steps
-                is_method = stage.name == config.method
-                traced = config.profile and is_method and step == min(2, stage.steps)
-                with tracing(self.folder.path / "profile") if traced else contextlib.nullcontext():
-                    self.step(stage, mark, monitor)
-                improved = False
-                if self.parts.world.tasks["validation"] and (
-                    last or (is_method and step % config.eval.every == 0)
-                ):
-                    rank = self.validate(mark)
-                    if improved := best is None or rank >= best["score"]:
-                        best = {"step": step, "score": rank}
-                stopping = self.sigterm.on_any_host()
-                if last or improved or stopping or step % config.records.checkpoint_every == 0:
-                    fitted = self.evaluator.fitted(self.learner.model(), mark)
-                    self.save(mark, {"best": best, "source": stage.source.state(), **fitted})
-                if stopping:
-                    self.stop_if_asked(mark)
-
-    def stop_if_asked(self, saved: Mark) -> None:
-        if self.sigterm.on_any_host():
-            self.display.say(
-                f"Stopped by SIGTERM at step {saved.step} of {saved.stage}. The same command resumes."
-            )
-            raise Stopped
-
-    def step(self, stage: Stage, mark: Mark, monitor: health.Monitor) -> None:
-        meter = Meter()
-        lesson = stage.source.lesson(mark.step, meter)
-        if isinstance(stage.source, Supervised) and mark.step == 1:
-            shown = preview.for_report(lesson.batch.episodes, self.parts.chat)
-            self.folder.write(lambda: storage.write_document(self.folder.path / targets.FILE, shown))
-        rate = learning_rate(self.config.optimizer, stage.learning_rate, mark.step, stage.steps)
-        with meter.timing("update"):
-            row, before = self.learner.learn(lesson, rate, mark.step, meter)
-        row = {
-            "stage": mark.stage,
-            "step": mark.step,
-            **row,
-            **stage.source.review(lesson, before, mark.step),
-        }
-        row["action_tokens"] = lesson.batch.length
-        row |= meter.row(lesson.batch.context_tokens(), self.learner.model().dtype)
-
-        self.folder.log_step(row)
-        if not lesson.weights.likelihood:
-            self.folder.log_episodes(mark, "train", [(lesson.temperature, e) for e in lesson.batch.episodes])
-        self.boards.log(row)
-        self.display.step(row)
-        for warning in monitor.warnings(row):
-            self.display.warn(*warning)
-
-    def validate(self, mark: Mark) -> list[float]:
-        """What checkpoints are ranked by."""
-        temperatures = [self.config.eval.validation_temperature]
-        with self.showing("validation"):
-            result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
-        (row,) = self.record(result, mark, "validation")
-        self.display.say(f"Validation at step {mark.step}: {score(row)}")
-        return [-sys.float_info.max] if row["success"] is None else [row[key] for key in self.evaluator.ranks]
-
-    def showing(self, split: str) -> contextlib.AbstractContextManager:
-        return self.display.playing(split, self.parts.world.arena)
-
-    def needs_test(self, end: Mark) -> bool:
-        return bool(
-            self.parts.world.tasks["test"] and self.config.eval.temperatures and not self.test_rows(end)
-        )
-
-    def test_baselines(self) -> None:
-        for stage, play in self.evaluator.baselines().items():
-            if self.needs_test(mark := Mark(stage, 0)):
-                self.display.say(f"Testing the {stage} alone.")
-                with self.showing("test"):
-                    result = play("test", self.config.eval.temperatures)
-                self.display.tested(self.record(result, mark, "test", trained_steps=0))
-
-    def test(self, chosen: Mark, end: Mark) -> None:
-        """Tests the checkpoint `chosen` for the stage that has reached `end`, unless that is on record."""
-        if not self.needs_test(end):
-            return
-        self.display.say(
-            f"Testing {'the base model' if end == START else f'step {chosen.step} of {end.stage}'}."
-        )
-        trainable = None
-        if chosen != end:
-            trainable = self.checkpoints.restore(chosen, _abstract(self.learner.state))["trainable"]
-        model, temperatures = self.learner.model(trainable), self.config.eval.temperatures
-        with self.showing("test"):
-            result = self.evaluator.evaluate(model, chosen, "test", temperatures)
-        self.display.tested(self.record(result, chosen, "test", trained_steps=end.step))
-
-    def test_rows(self, end: Mark) -> list[Row]:
-        return [
-            row
-            for row in self.folder.evals
-            if (row["stage"], row.get("trained_steps")) == (end.stage, end.step)
-        ]
-
-    def record(self, result: Result, mark: Mark, split: str, **more: int) -> list[Row]:
-        rows, played = result
-        rows = [{"stage": mark.stage, "step": mark.step, **more, "split": split, **row} for row in rows]
-        self.folder.log_episodes(mark, split, played)
-        self.folder.log_evals(rows)
-        for row in rows:
-            self.boards.log(row)
-        return rows
-
-    def save(self, mark: Mark, state: dict[str, Any]) -> None:
-        library = self.parts.library if mark.stage == self.config.method else None
-        if library:
-            path = self.folder.path / "skills.json"
-            self.folder.write(lambda: storage.write_document(path, to_document(library.bank)))
-        self.checkpoints.save(mark, self.learner.state, state)
-        self.prune()
-        self.folder.write(self.boards.upload)
-
-    def prune(self) -> None:
-        self.folder.write(lambda: self.checkpoints.prune(self.config.records.keep_checkpoints))
-
-    def restore(self, stage: Stage, mark: Mark) -> dict[str, Any] | None:
-        """Restores all but the weights, which set-up did. Returns the best validation so far."""
-        like = _abstract(
-            {key: self.learner.state.pop(key) for key in [*self.learner.state] if key != "trainable"}
-        )
-        self.learner.state |= self.checkpoints.restore(mark, like)
-        state = self.checkpoints.state(mark)
-        stage.source.restore(state["source"])
-        return state["best"]
-
-    def finish(self) -> list[Row]:
-        ends = [START, *(Mark(stage.name, stage.steps) for stage in self.parts.stages)]
-        baselines = [Mark(stage, 0) for stage in self.evaluator.baselines()]
-        rows = [row for end in (*baselines, *ends) for row in self.test_rows(end)]
-        if not hosts.is_first():
-            return rows
-        report = self.folder.path / "report.html"
-        write_report([self.folder.path], report)
-        if rows:
-            self.display.results(f"{rows[-1]['tasks']} held-out tasks, in % with 95% intervals", rows)
-            coldest, run = min(self.config.eval.temperatures), Run(self.folder.path)
-            for title, row in (("Before", rows[0]), ("After", rows[-1]))[: len(ends)]:
-                episodes = run.episodes(EpisodeFile(row["stage"], "test", row["step"]))
-                if episode := next((episode for t, episode in episodes if t == coldest), None):
-                    self.display.episode(f"{title} training, on the first of them", episode)
-        self.display.say(f"\nThe report is in {report}")
-        return rows
-
-
-def _abstract(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+        try:
+            return Loop(parts, display, boards).run()
+        except Stopped as stopped:
+            ending = stopped.ending()
+    raise ending

@@ -17,7 +17,7 @@ from agent_rl import commands, hosts
 from agent_rl.rollout.arena import Arena
 from agent_rl.skills.library import Library
 from agent_rl.store import locks
-from agent_rl.training import run
+from agent_rl.training import loop
 from agent_rl.training.learner import Learner
 
 MISHAP = json.loads(os.environ.get("MISHAP", "{}"))
@@ -36,7 +36,7 @@ def due(name):
     return name in MISHAP and MISHAP[name] == now["step"]
 
 
-@before(run._Loop, "step")
+@before(loop.Loop, "step")
 def note_step(loop, stage, mark, monitor):
     now["step"] = mark.step
 

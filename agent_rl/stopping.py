@@ -1,0 +1,90 @@
+"""Turns SIGTERM, SIGHUP and Ctrl-C into an exception, at places where a run can still save its last step."""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+from collections.abc import Iterator
+
+from agent_rl import hosts
+
+_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+class Stopped(BaseException):
+    """A signal has asked the run to stop. Like `KeyboardInterrupt`, it passes a user's `except Exception`."""
+
+    def __init__(self, number: int):
+        self.signal = signal.Signals(number)
+        super().__init__(self.signal.name)
+
+    def ending(self) -> BaseException:
+        """What the caller of `train` sees. A preempted job has not failed."""
+        if self.signal == signal.SIGINT:
+            return KeyboardInterrupt()
+        return SystemExit(0 if self.signal == signal.SIGTERM else 128 + self.signal)
+
+
+@dataclasses.dataclass
+class _State:
+    listening: bool = False
+    received: int = 0
+    interruptible: bool = False
+
+
+_state = _State()
+
+
+class Signals(contextlib.ExitStack):
+    """Notes the signals from `listen` until it is closed. Only the main thread can listen."""
+
+    def listen(self) -> None:
+        if _state.listening or not _is_main():
+            return
+        _state.listening = True
+        self.callback(vars(_state).update, vars(_State()))
+        self.enter_context(hosts.on_failure(_interrupt))
+        for number in _SIGNALS:
+            if (before := signal.getsignal(number)) != signal.SIG_IGN or number == signal.SIGTERM:  # As nohup.
+                signal.signal(number, _receive)
+                self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+
+
+def check() -> None:
+    """Raises `Stopped` on all hosts if any has had a signal. Every host must call it."""
+    if _state.listening and _is_main() and (number := max(hosts.gather(_state.received))):
+        raise Stopped(number)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """A block that a signal ends at once. It must change no weights, and must not wait for another host."""
+    if not _is_main():
+        yield
+        return
+    try:
+        _state.interruptible = True
+        if _state.received:
+            raise Stopped(_state.received)
+        yield
+    finally:
+        _state.interruptible = False
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _receive(number: int, _: object) -> None:
+    if number == _state.received == signal.SIGINT and not _state.interruptible:
+        raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
+    _state.received = _state.received or number
+    if _state.interruptible:
+        _state.interruptible = False
+        raise Stopped(_state.received)
+
+
+def _interrupt() -> None:
+    """Only a real signal wakes a main thread that waits for a lock or a socket."""
+    if _state.interruptible:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
