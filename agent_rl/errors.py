@@ -7,6 +7,9 @@ from collections.abc import Iterable
 class UsageError(ValueError):
     """Bad input. The message names the cause and the cure, and commands print it without a traceback."""
 
+    status = 2
+    """What the program exits with."""
+
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, with the nearest match."""

@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(argv[0], argv[1:])
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 2
+        return error.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
