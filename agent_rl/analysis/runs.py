@@ -58,6 +58,7 @@ class Run:
             raise UsageError(f"{folder / 'config.json'} is damaged, or agent-rl train did not write it.")
         self.config: dict[str, Any] = header["config"]
         self.versions: dict[str, str] = header.get("versions") or {}
+        self.changes = changes_in(header, folder)
         self.metrics = self._rows("metrics.jsonl")
         self.evals = [row for row in self._rows("evals.jsonl") if number(row.get("temperature")) is not None]
 
@@ -113,6 +114,21 @@ class Run:
             else:
                 self.faults.append(f"{path}:{line}: the row has no stage or no step")
         return rows
+
+
+def changes_in(header: dict[str, Any], folder: epath.Path) -> list[Row]:
+    """The keys that were changed on resuming, oldest first."""
+    changes, kinds = header.get("changes", []), {"stage": str, "step": int, "key": str}
+    if not isinstance(changes, list) or not all(
+        isinstance(change, dict)
+        and {"old", "new"} <= change.keys()
+        and all(type(change.get(name)) is kind for name, kind in kinds.items())
+        for change in changes
+    ):
+        raise UsageError(
+            f"The list of changes in {folder / 'config.json'} is damaged. Restore it from a copy."
+        )
+    return changes
 
 
 def is_run(folder: epath.Path) -> bool:

@@ -15,7 +15,7 @@ from tensorboardX.record_writer import masked_crc32c
 from agent_rl import hosts, seeds
 from agent_rl.config import Config
 from agent_rl.errors import UsageError, missing_extra
-from agent_rl.store import folder, storage
+from agent_rl.store import folder, steering, storage
 
 _PLACE = ("step", "temperature", "trained_steps")
 _LATER_KEYS = ("sft.format",)
@@ -94,8 +94,8 @@ def _record(event: Any) -> bytes:
 
 
 def wandb_id(workdir: epath.Path, config: Config) -> str:
-    """The same for a run in every release, so that resuming goes on with its curves."""
-    values = {key: value for key, value in folder.identity(config).items() if key not in _LATER_KEYS}
+    """From the config that a run began with. It is the same in every release, so that its curves go on."""
+    values = {key: value for key, value in steering.identity(config).items() if key not in _LATER_KEYS}
     return f"{seeds.derive(str(workdir), repr(values)):016x}"
 
 
@@ -106,7 +106,7 @@ def _start_wandb(workdir: epath.Path, config: Config) -> Any:
         run = wandb.init(
             project=config.records.wandb_project,
             name=workdir.name,
-            id=wandb_id(workdir, config),
+            id=wandb_id(workdir, steering.undone(config, folder.read_changes(workdir))),
             resume="allow",
             config=dataclasses.asdict(config),
             dir=None if storage.is_remote(workdir) else os.fspath(workdir),

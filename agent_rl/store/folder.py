@@ -1,39 +1,28 @@
 """The run folder: its config, its lock and its logs. The first host writes, and the others wait for it."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from etils import epath
 
 from agent_rl import hosts, presets
-from agent_rl.analysis.runs import EpisodeFile, Row, episode_files, is_run
+from agent_rl.analysis.runs import EpisodeFile, Row, changes_in, episode_files, is_run
 from agent_rl.config import Config
 from agent_rl.data.json_stream import read_records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
-from agent_rl.store import locks, storage
-from agent_rl.store.checkpoints import Mark
+from agent_rl.store import locks, steering, storage
+from agent_rl.store.checkpoints import Checkpoints, Mark, _crc32
 from agent_rl.versions import RUN_VERSION
 
-MAY_CHANGE = (
-    "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
-    "rollout.cache_tokens", "env.isolation", "env.timeout", "skills.deadline", "endpoint.url",
-    "endpoint.key_variable", "endpoint.timeout", "endpoint.retries", "endpoint.concurrency",
-    "env.outage_seconds", "give_up_after",
-)  # fmt: skip
-"""Keys, and sections, that change how a run is carried out but not what it is."""
+LOGS = ("metrics.jsonl", "evals.jsonl")
 _RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5)}
 """What the quickstart preset had in format version 1, and what it has now."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
-
-
-def identity(config: Config) -> dict[str, Any]:
-    """The keys and values that a run must keep."""
-    values = presets.flatten(dataclasses.asdict(config))
-    return {key: value for key, value in values.items() if not key.startswith(MAY_CHANGE)}
 
 
 def _agree(value: Any, what: str, cure: str) -> None:
@@ -42,8 +31,29 @@ def _agree(value: Any, what: str, cure: str) -> None:
         raise UsageError(f"Host {others[0]} and host 0 see different {what}. {cure}")
 
 
-def _replace_log(path: epath.Path, rows: Iterable[Row]) -> None:
+def replace_log(path: epath.Path, rows: Iterable[Row]) -> None:
     storage.replace(path, "".join(map(storage.json_line, rows)))
+
+
+def _place(row: Row) -> tuple[int, int]:
+    return Mark(row["stage"], row.get("trained_steps", row["step"])).order
+
+
+def rows_until(path: epath.Path, mark: Mark) -> list[Row]:
+    rows = []
+    # A kill or a full disk may have cut the last line short.
+    for _, row in read_records(path, lambda fault: None) if path.exists() else ():
+        with contextlib.suppress(KeyError, TypeError):
+            if _place(row) <= mark.order:
+                rows.append(row)
+    return rows
+
+
+def replace_best(workdir: epath.Path, mark: Mark, best: dict[str, Any] | None) -> None:
+    checkpoints = Checkpoints(workdir)
+    state = checkpoints.state(mark) | {"best": best}
+    version, path = state.pop("format_version"), checkpoints.folder / str(mark) / "state.json"
+    storage.write_document(path, state | {"crc32": _crc32(state)}, version)
 
 
 def _version(package: str) -> str:
@@ -69,48 +79,82 @@ def read_config(workdir: epath.Path) -> Config:
     return presets.resolve(read_header(workdir)["config"])
 
 
-def _first_version(header: dict[str, Any]) -> int:
+def first_version(header: dict[str, Any]) -> int:
     return header.get("first_version", header.get("format_version", 1))
 
 
-def as_begun(config: Config, workdir: epath.Path) -> Config:
-    """`config` with the values that its preset had when the run began, so that the same command resumes."""
-    if not (workdir / "config.json").exists() or _first_version(read_header(workdir)) != 1:
+def read_changes(workdir: epath.Path) -> list[Row]:
+    return changes_in(read_header(workdir), workdir) if is_run(workdir) else []
+
+
+def as_begun(config: Config, workdir: epath.Path, given: Collection[str] = ()) -> Config:
+    """`config` with the values that its preset had when the run began, so that the same command resumes.
+
+    The keys in `given` were set by the user, and not by the preset.
+    """
+    if not (workdir / "config.json").exists() or first_version(read_header(workdir)) != 1:
         return config
-    old, new = identity(read_config(workdir)), identity(config)
-    kept = [f"{key}={old[key]}" for key, change in _RETUNED.items() if (old[key], new[key]) == change]
-    return presets.resolve(config, kept)
+    pairs = steering.differences(read_config(workdir), config)
+    kept = [key for key, change in _RETUNED.items() if pairs.get(key) == change and key not in given]
+    return presets.resolve(config, [f"{key}={pairs[key][0]}" for key in kept])
 
 
 class RunFolder:
     """Nothing is written before `begin`, so a config that fails its checks leaves no folder behind."""
 
-    def __init__(self, workdir: epath.PathLike, config: Config):
+    def __init__(self, workdir: epath.PathLike, config: Config, given: Collection[str] = ()):
         self.path, self.config = storage.absolute(workdir), config
         self._lock = locks.Lease(self.path) if storage.is_remote(self.path) else locks.DiskLock(self.path)
         self.earlier_metrics: list[Row] = []
         """The rows from before this process began. Its own are not kept in memory."""
         self.evals: list[Row] = []
+        self.changes: list[Row] = []
+        """The keys that this process changed."""
+        self._given = given
         _agree(dataclasses.asdict(config), "configs", "Give every host the same command and files.")
         try:
             hosts.on_first(self._claim)
             self._check_shared()
-            self.config = as_begun(config, self.path)
+            self.config = as_begun(config, self.path, given)
         except BaseException:
             self.close()
             raise
 
-    def begin(self, tasks: str, dtype: str, resumed: Mark) -> None:
-        """Records the config, the `tasks` digest and the compute type, and drops logs after `resumed`."""
-        _agree(tasks, "tasks", "Give every host the same task files, and generate tasks from a fixed seed.")
+    def begin(
+        self, tasks: str, dtype: str, resumed: Mark, data: str | None = None, tasks_before: str | None = None
+    ) -> None:
+        """Records the config, its changes, the digests and the compute type, and drops logs after `resumed`.
+
+        `tasks_before` is the digest of as many tasks as the stored config used, if that differs from `tasks`.
+        """
+        cure = "Give every host the same task files, and generate tasks from a fixed seed."
+        _agree([tasks, data], "tasks", cure)
         _agree(dtype, "types for model.dtype=auto", "Set it to float32 or bfloat16.")
-        hosts.on_first(lambda: self._begin(tasks, dtype))
-        self._check_shared()
-        self.earlier_metrics, self.evals = (
-            self._rows_until(name, resumed) for name in ("metrics.jsonl", "evals.jsonl")
-        )
+        hosts.on_first(lambda: self._check_inputs(tasks_before or tasks, data))
+        self.earlier_metrics, self.evals = (rows_until(self.path / name, resumed) for name in LOGS)
+        changes, is_new = read_changes(self.path), not is_run(self.path)
+        past = [change for change in changes if _place(change) <= resumed.order]
+        if not is_new:  # A change after `resumed`, as in a fork, is made again here.
+            before = steering.undone(read_config(self.path), changes[len(past) :])
+            self.changes = steering.changes_at(resumed, before, self.config)
+        keys = {change["key"] for change in self.changes}
+        if self._tests_again(keys, resumed):
+            self.evals = [r for r in self.evals if r.get("split") != "test" or _place(r) != resumed.order]
+        entries = {"tasks": tasks, "data": data, "dtype": dtype, "changes": past + self.changes}
+
+        def record() -> None:
+            """A change is recorded last, so that a kill cannot leave it with the scores from before it."""
+            if is_new:
+                self._write_header(entries)
+            self._rewind(resumed)
+            if keys & steering.VALIDATING:
+                self._forget_score(resumed)
+            if not is_new:
+                self._write_header(entries)
+
         hosts.wait()
-        self.write(lambda: self._rewind(resumed))
+        self.write(record)
+        self._check_shared()
 
     def close(self) -> None:
         self._lock.release()
@@ -131,7 +175,7 @@ class RunFolder:
     def log_evals(self, rows: Sequence[Row]) -> None:
         """The rows of one evaluation appear together or not at all."""
         self.evals += rows
-        self.write(lambda: _replace_log(self.path / "evals.jsonl", self.evals))
+        self.write(lambda: replace_log(self.path / "evals.jsonl", self.evals))
 
     def log_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
         """Stores episodes with their temperatures. Of all but the tests, only the latest stay."""
@@ -141,7 +185,7 @@ class RunFolder:
     def _store_episodes(self, mark: Mark, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
         place = {"stage": mark.stage, "step": mark.step, "split": split}
         rows = ({**place, "temperature": t, **episode.to_record()} for t, episode in episodes)
-        _replace_log(EpisodeFile(mark.stage, split, mark.step).path(self.path), rows)
+        replace_log(EpisodeFile(mark.stage, split, mark.step).path(self.path), rows)
         files = [file for file in episode_files(self.path) if file.split == split] if split != "test" else []
         for file in files[: -self.config.records.keep_episodes]:
             file.path(self.path).unlink()
@@ -163,44 +207,48 @@ class RunFolder:
                     f"The workdir {self.path} holds other files and no run. Choose an empty folder."
                 )
             return
-        old, new = identity(read_config(self.path)), identity(as_begun(self.config, self.path))
-        changes = [f"{key} was {old[key]!r} and is now {new[key]!r}" for key in new if old[key] != new[key]]
-        if changes:
-            raise UsageError(
-                f"{self.path} holds a run with another config: {'; '.join(changes[:5])}. Choose a new "
-                f"workdir, or resume with --config={self.path / 'config.json'}."
-            )
+        steering.check_keys(self.path, read_config(self.path), as_begun(self.config, self.path, self._given))
         self._lock.hold()
 
-    def _begin(self, tasks: str, dtype: str) -> None:
+    def _check_inputs(self, tasks: str, data: str | None) -> None:
         self._lock.hold()
         self._claim()  # Another run may have begun and ended here while this one was setting up.
-        if is_run(self.path) and read_header(self.path).get("tasks") != tasks:
-            raise UsageError(
-                f"The tasks have changed since the run in {self.path} began. Restore them, or choose a new "
-                f"workdir and go on from its weights with --config.model.name={self.path}."
-            )
-        versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-        first = _first_version(read_header(self.path)) if is_run(self.path) else RUN_VERSION
-        header = {"config": dataclasses.asdict(self.config), "versions": versions, "tasks": tasks}
-        storage.write_document(
-            self.path / "config.json", header | {"dtype": dtype, "first_version": first}, RUN_VERSION
-        )
+        if not is_run(self.path):
+            return
+        header = read_header(self.path)
+        if header.get("tasks") != tasks:
+            changed = "tasks"
+        elif header.get("data") not in (None, data):
+            changed = f"contents of {'decision' if self.config.decides else 'sft'}.data"
+        else:
+            return
+        cause = f"The {changed} have changed since the run in {self.path} began. Restore them to resume it."
+        raise steering.refusal(cause, self.path, read_config(self.path), self.config)
 
-    def _rows_until(self, name: str, mark: Mark) -> list[Row]:
-        rows, path = [], self.path / name
-        # A kill or a full disk may have cut the last line short.
-        for _, row in read_records(path, lambda fault: None) if path.exists() else ():
-            try:
-                if Mark(row["stage"], row.get("trained_steps", row["step"])).order <= mark.order:
-                    rows.append(row)
-            except (KeyError, TypeError):
-                continue
-        return rows
+    def _write_header(self, entries: dict[str, Any]) -> None:
+        old = read_header(self.path) if is_run(self.path) else {"format_version": RUN_VERSION}
+        versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+        header = {"config": dataclasses.asdict(self.config), "versions": versions, **entries}
+        header |= {"first_version": first_version(old)} | ({"fork": old["fork"]} if "fork" in old else {})
+        storage.write_document(self.path / "config.json", header, RUN_VERSION)
+
+    def _tests_again(self, keys: set[str], mark: Mark) -> bool:
+        """Whether `mark` ends a stage, and its test has other settings now, or other weights to test."""
+        config, used = self.config, self.config.eval
+        ends = {"warm_start": config.warm_start.steps, config.method: config.steps}
+        unvalidated = "eval.max_validation_tasks" in keys and not used.max_validation_tasks
+        is_tested = mark.step == ends.get(mark.stage, 0) and used.max_test_tasks and used.temperatures
+        return bool(is_tested and (keys & steering.TESTING or unvalidated))
+
+    def _forget_score(self, mark: Mark) -> None:
+        """The best checkpoint stays so until the next validation, since any score beats an empty one."""
+        if mark.step and (best := Checkpoints(self.path).state(mark)["best"]):
+            validates = self.config.eval.max_validation_tasks
+            replace_best(self.path, mark, best | {"score": []} if validates else None)
 
     def _rewind(self, mark: Mark) -> None:
-        for name, rows in (("metrics.jsonl", self.earlier_metrics), ("evals.jsonl", self.evals)):
-            _replace_log(self.path / name, rows)
+        for name, rows in zip(LOGS, (self.earlier_metrics, self.evals), strict=True):
+            replace_log(self.path / name, rows)
         for file in episode_files(self.path):
             if file.split != "test" and Mark(file.stage, file.step).order > mark.order:
                 file.path(self.path).unlink()

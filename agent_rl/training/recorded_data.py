@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
+import hashlib
 import itertools
 import json
 import logging
+from collections.abc import Iterable
 
 from agent_rl.config import Config
+from agent_rl.decisions import records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.rollout.recorded import MALFORMED, UNFINISHED, replies_of, why_masked
@@ -72,6 +75,21 @@ def read_recorded(config: Config, world: World) -> list[Episode]:
         _log.warning("Skipped %d bad lines of sft.data: %s", len(tally.faults), named)
     tally.warn_of_masks()
     return episodes
+
+
+def data_digest(config: Config, recorded: list[Episode]) -> str | None:
+    """Changes with what `sft.data` or `decision.data` teaches, and not with how its files are saved."""
+    lines: Iterable[str]
+    if config.decides and config.decision.data:
+        lines = map(records.to_line, records.read(config.decision.data))
+    elif recorded:
+        lines = (json.dumps([episode.messages, episode.tools]) for episode in recorded)
+    else:
+        return None
+    digest = hashlib.sha256()
+    for line in lines:
+        digest.update(line.encode(errors="surrogatepass"))
+    return digest.hexdigest()[:16]
 
 
 def read_tallied(config: Config, world: World) -> tuple[list[Episode], Tally]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from etils import epath
 
 from agent_rl import hosts, presets, runtime
 from agent_rl.analysis.runs import Row
+from agent_rl.config import Config
 from agent_rl.serving.harness import is_harness
 from agent_rl.stopping import Signals, Stopped
 from agent_rl.store.boards import Boards
@@ -34,12 +35,22 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None =
         name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', type(env).__name__)}"
         keys: dict[str, Any] = {"harness": name} if is_harness(env) else {"name": name, "harness": None}
         config = dataclasses.replace(config, env=dataclasses.replace(config.env, **keys))
+    return run(config, workdir, env)
+
+
+def run(
+    config: Config,
+    workdir: epath.PathLike,
+    env: Callable[..., Any] | None = None,
+    given: Collection[str] = (),
+) -> list[Row]:
+    """`given` names the keys that flags have set."""
     runtime.start()
     display = Display()
     with Signals() as signals, hosts.together(), contextlib.ExitStack() as stack:
         if jax.process_count() > 1:  # A lone host has nothing to save yet, and nobody to leave waiting.
             signals.listen()
-        parts = set_up(config, workdir, env, display, stack)
+        parts = set_up(config, workdir, env, display, stack, given)
         signals.listen()
         folder = parts.folder
         boards = Boards(folder.path, folder.config, folder.earlier_metrics + folder.evals)

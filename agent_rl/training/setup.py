@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from etils import epath
 from jax.sharding import Mesh
@@ -16,9 +16,9 @@ from agent_rl.model import Model, make_mesh
 from agent_rl.skills.library import Library
 from agent_rl.skills.skill import Skill, key_of, read_skills
 from agent_rl.skills.writers import make_writer
-from agent_rl.store import boards, storage
+from agent_rl.store import boards, steering, storage
 from agent_rl.store.checkpoints import BASE, Checkpoints, Mark
-from agent_rl.store.folder import RunFolder, identity, is_run
+from agent_rl.store.folder import RunFolder, is_run, read_config
 from agent_rl.training import credit, models
 from agent_rl.training.choosing.setup import Choosing
 from agent_rl.training.choosing.sources import RecordedDecisions
@@ -27,7 +27,8 @@ from agent_rl.training.evaluation import Evaluator
 from agent_rl.training.learner import Learner, make_objective
 from agent_rl.training.models import check_fit
 from agent_rl.training.on_policy import OnPolicy, task_stream
-from agent_rl.training.recorded_data import read_recorded
+from agent_rl.training.recorded_data import data_digest, read_recorded
+from agent_rl.training.resuming import check_checkpoint
 from agent_rl.training.scratch import describe_scratch, describe_scratch_chooser
 from agent_rl.training.supervised import Supervised
 from agent_rl.training.world import World
@@ -66,15 +67,15 @@ def set_up(
     env: Callable[..., Env] | None,
     display: Display,
     stack: contextlib.ExitStack,
+    given: Collection[str] = (),
 ) -> Parts:
-    """What must be closed afterwards goes on `stack`."""
-    folder = stack.enter_context(contextlib.closing(RunFolder(workdir, config)))
-    asked, config, checkpoints = identity(config), folder.config, Checkpoints(folder.path)
-    if kept := [f"{key}={value}" for key, value in identity(config).items() if value != asked[key]]:
+    """What must be closed afterwards goes on `stack`. `given` names the keys that flags have set."""
+    folder = stack.enter_context(contextlib.closing(RunFolder(workdir, config, given)))
+    asked, config, checkpoints = config, folder.config, Checkpoints(folder.path)
+    if kept := [f"{key}={value}" for key, (_, value) in steering.differences(asked, config).items()]:
         display.say(f"The preset has changed since this run began. The run keeps {' and '.join(kept)}.")
     resumed = [START, *checkpoints.marks()][-1]
-    if resumed.stage == config.method and resumed.step > config.steps:
-        raise UsageError(f"The run in {folder.path} is at step {resumed.step}. Set steps to that or more.")
+    check_checkpoint(folder.path, resumed, config)
     mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     dtype = models.run_dtype(folder.path, mesh) if is_run(folder.path) else models.compute_dtype(config)
     config, objective = models.with_dtype(config, dtype), make_objective(config)
@@ -112,7 +113,9 @@ def set_up(
         learner = Learner(models.new_student(config, described, mesh), config, objective)
     else:
         learner = Learner(models.resumed_student(config, folder.path, resumed, mesh), config, objective)
-    folder.begin(world.digest(), dtype, resumed)
+    before = world.digest(read_config(folder.path).eval) if is_run(folder.path) else None
+    folder.begin(world.digest(config.eval), dtype, resumed, data_digest(config, recorded), before)
+    _announce(folder, resumed, display)
     if resumed == START:
         folder.write(lambda: _copy_description(described, chat, folder.path / "model"))
         if learner.frozen:
@@ -146,6 +149,19 @@ def check_teacher(name: str, config: Config, student: Chat | None, mesh: Mesh) -
             "Choose one of the student's family, or train on its episodes with agent-rl collect and sft."
         )
     check_fit(name, described, config, mesh)
+
+
+def _announce(folder: RunFolder, resumed: Mark, display: Display) -> None:
+    for change in folder.changes:
+        old, new = (steering.as_text(change[side]) for side in ("old", "new"))
+        display.say(
+            f"Changed {change['key']} from {old} to {new} after step {resumed.step} of {resumed.stage}."
+        )
+    keys = {change["key"] for change in folder.changes}
+    if keys & steering.VALIDATING and resumed != START:
+        display.say("Earlier validation scores no longer count toward the best checkpoint.")
+    if keys & steering.TESTING and any(row.get("split") == "test" for row in folder.evals):
+        display.say("The earlier stages keep their tests, which had the old settings.")
 
 
 def _frozen_teacher(config: Config, chat: Chat, mesh: Mesh) -> Model | None:

@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import os
-import shutil
 
 import filelock
 from etils import epath
@@ -19,7 +17,7 @@ from agent_rl.config import SCRATCH, Config, SkillsConfig, TeacherConfig
 from agent_rl.errors import UsageError
 from agent_rl.model import locate, make_mesh
 from agent_rl.skills.skill import read_skills
-from agent_rl.store import folder, storage
+from agent_rl.store import folder, forks, steering, storage
 from agent_rl.store.checkpoints import Checkpoints
 from agent_rl.studies import Study, run_folder
 from agent_rl.training import models
@@ -27,11 +25,9 @@ from agent_rl.training.choosing.rig import local_models
 from agent_rl.training.display import Display
 from agent_rl.training.models import check_fit
 from agent_rl.training.run import train
-from agent_rl.training.setup import check_teacher
+from agent_rl.training.setup import START, check_teacher
 
 SHARED = ".shared"
-_COPYING = ".copying"
-_INHERITED = ("model", "episodes", "decisions", "checkpoints", "metrics.jsonl", "evals.jsonl", "targets.json")
 
 
 def run_study(study: Study, workdir: epath.PathLike) -> None:
@@ -63,12 +59,12 @@ def train_arm(name: str, config: Config, workdir: epath.Path, display: Display) 
 
 def _begin(config: Config, path: epath.Path, workdir: epath.Path, display: Display) -> None:
     """Gives a new run the stages that it has in common with others, and runs those if none has yet."""
-    if not any(hosts.gather(_is_new(path))):
+    if not any(hosts.gather(forks.is_new(path))):
         return
     source = None
     for title, common in _shared_stages(config).items():
         stage = workdir / SHARED / f"{seeds.derive(repr(common)):016x}"
-        if source and any(hosts.gather(_is_new(stage))):
+        if source and any(hosts.gather(forks.is_new(stage))):
             hosts.on_first(functools.partial(_branch, source, stage, common))
         _train(common, stage, f"Seed {config.seed}, {title}", display)
         source = stage
@@ -93,6 +89,7 @@ def _check_arms(study: Study, workdir: epath.Path) -> None:
     for seed, configs in study.runs.items():
         for name, config in configs.items():
             path = workdir / run_folder(name, seed)
+            _check_unsteered(config, path)
             if name not in checked and not _is_finished(config, path):
                 checked.add(name)
                 try:
@@ -165,8 +162,22 @@ def shared_config(config: Config) -> Config:
     )
 
 
-def _is_new(path: epath.Path) -> bool:
-    return (path / _COPYING).exists() or not path.exists() or (path.is_dir() and not any(path.iterdir()))
+def _check_unsteered(config: Config, path: epath.Path) -> None:
+    """A run may change keys on resuming, but an arm that did would be compared under a false name."""
+    if not folder.is_run(path):
+        return
+    old, new = folder.read_config(path), folder.as_begun(config, path)
+    defining = steering.identity(new)
+    if keys := [key for key in steering.differences(old, new) if key in defining]:
+        cause = f"another config: {steering.describe(keys, old, new)}"
+    elif keys := [change["key"] for change in folder.read_changes(path) if change["key"] in defining]:
+        cause = f"a {keys[0]} that was changed on the way"
+    else:
+        return
+    raise UsageError(
+        f"{path} holds a run with {cause}. A study cannot mix settings. Choose a new workdir, or give the "
+        "arm another name."
+    )
 
 
 def _is_finished(config: Config, path: epath.Path) -> bool:
@@ -180,6 +191,7 @@ def _is_finished(config: Config, path: epath.Path) -> bool:
 
 
 def _train(config: Config, path: epath.Path, title: str, display: Display) -> None:
+    _check_unsteered(config, path)
     if all(hosts.gather(_is_finished(config, path))):
         return
     display.say(f"\n{title}", "bold")
@@ -189,30 +201,8 @@ def _train(config: Config, path: epath.Path, title: str, display: Display) -> No
 
 def _branch(source: epath.Path, target: epath.Path, config: Config) -> None:
     """Makes `target` the folder that `config` would have left if stopped before its method."""
-    with storage.writing(target):
-        if target.exists():
-            target.rmtree()
-        storage.replace(target / _COPYING, "")
-        for name in _INHERITED:
-            if (source / name).exists():
-                _copy(source / name, target / name, link=name == "checkpoints")
-        header = folder.read_header(source) | {"config": dataclasses.asdict(config)}
-        storage.write_document(target / "config.json", header)
-        (target / _COPYING).unlink()
-
-
-def _copy(source: epath.Path, target: epath.Path, link: bool) -> None:
-    """Only files that never change may be linked."""
-    if source.is_dir():
-        target.mkdir(exist_ok=True)
-        for child in source.iterdir():
-            _copy(child, target / child.name, link)
-        return
-    if link and not storage.is_remote(source):
-        with contextlib.suppress(OSError):  # Some file systems have no hard links.
-            return os.link(source, target)
-    with source.open("rb") as reader, target.open("wb") as writer:
-        shutil.copyfileobj(reader, writer)
+    last = [START, *Checkpoints(source).marks()][-1]
+    forks.branch(source, last, target, {"config": dataclasses.asdict(config), "changes": []})
 
 
 def _one_writer(workdir: epath.Path) -> contextlib.AbstractContextManager:

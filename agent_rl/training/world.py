@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from agent_rl import plugins, seeds
 from agent_rl.analysis.statistics import summarize
 from agent_rl.chat import Chat
-from agent_rl.config import Config
+from agent_rl.config import Config, EvalConfig
 from agent_rl.envs import contract, registry
 from agent_rl.envs.faults import EnvError, describe
 from agent_rl.envs.protocol import Env, Start
@@ -26,6 +26,10 @@ from agent_rl.serving import harness
 SPLITS = ("train", "validation", "test")
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
+
+
+def _limits(config: EvalConfig) -> dict[str, int | None]:
+    return {"train": None, "validation": config.max_validation_tasks, "test": config.max_test_tasks}
 
 
 class World:
@@ -44,21 +48,8 @@ class World:
         else:
             make_env = registry.factory(env or config.env.name, config.env.kwargs)
         self._own_summary = getattr(getattr(make_env, "func", None), "summarize", None)
-        limits = {
-            "train": None,
-            "validation": config.eval.max_validation_tasks,
-            "test": config.eval.max_test_tasks,
-        }
-        tasks = {split: self._load(split, make_env) if limits[split] != 0 else [] for split in splits}
-        check_disjoint(tasks)
-        if not tasks[splits[0]]:
-            raise UsageError(f"eval.max_{splits[0]}_tasks is 0, so there is nothing to play. Raise it.")
-        self.tasks = {split: found[: limits[split]] for split, found in tasks.items()}
-        for split, found in self._mistakes(tasks, make_env).items():
-            if split == "train":
-                self.tasks[split] = mixed(tasks[split], found, config.env.mistake_share)
-            else:
-                self.tasks[split] += found[: limits[split]]
+        self._make_env, self._splits = make_env, splits
+        tasks, self.tasks = self._select(config.eval)
         first, isolation, timeout = tasks[splits[0]], config.env.isolation, config.env.timeout
         if self._is_harness:
             harness.check(make_env, first, isolation, timeout)
@@ -66,10 +57,11 @@ class World:
             contract.check(make_env, first, isolation=isolation, timeout=timeout, expert="train" in splits)
         self.arena = Arena(make_env, config, relayed.turns if self._is_harness else None)
 
-    def digest(self) -> str:
-        """Changes if any task does."""
+    def digest(self, limits: EvalConfig) -> str:
+        """Changes if any task does that a run with these limits uses."""
+        is_own = _limits(limits) == _limits(self._config.eval)
         digest = hashlib.sha256()
-        for tasks in self.tasks.values():
+        for tasks in (self.tasks if is_own else self._select(limits)[1]).values():
             for task in tasks:
                 fields = [task.id, task.data, task.family, task.privileged, *task.prefix]
                 digest.update(json.dumps(fields, sort_keys=True).encode())
@@ -106,6 +98,21 @@ class World:
 
     def close(self) -> None:
         self.arena.close()
+
+    def _select(self, config: EvalConfig) -> tuple[dict[str, list[Task]], dict[str, list[Task]]]:
+        """All tasks of the splits that are switched on, and those that are used."""
+        limits, splits, make_env = _limits(config), self._splits, self._make_env
+        tasks = {split: self._load(split, make_env) if limits[split] != 0 else [] for split in splits}
+        check_disjoint(tasks)
+        if not tasks[splits[0]]:
+            raise UsageError(f"eval.max_{splits[0]}_tasks is 0, so there is nothing to play. Raise it.")
+        used = {split: found[: limits[split]] for split, found in tasks.items()}
+        for split, found in self._mistakes(tasks, make_env).items():
+            if split == "train":
+                used[split] = mixed(tasks[split], found, self._config.env.mistake_share)
+            else:
+                used[split] += found[: limits[split]]
+        return tasks, used
 
     def _load(self, split: str, make_env: Callable[[], Env]) -> list[Task]:
         source = getattr(self._config.env, f"{split}_tasks")

@@ -10,9 +10,9 @@ import pathlib
 import pytest
 
 import agent_rl
-from agent_rl import UsageError, presets, studies
+from agent_rl import presets, studies
 from agent_rl.store.boards import wandb_id
-from agent_rl.store.folder import RunFolder, read_config
+from agent_rl.store.folder import RunFolder, as_begun, read_config
 from agent_rl.training.setup import START
 from tests import small
 
@@ -54,8 +54,7 @@ def test_a_run_keeps_its_id_in_weights_and_biases():
 def test_only_a_run_of_version_1_keeps_its_values_and_it_says_so(tmp_path, capsys):
     old, new = (small.config(method="grpo", steps=0, optimizer__learning_rate=rate) for rate in (2e-5, 1e-5))
     agent_rl.train(old, tmp_path)
-    with pytest.raises(UsageError, match="learning_rate was 2e-05 and is now 1e-05"):
-        agent_rl.train(new, tmp_path)
+    assert as_begun(new, tmp_path) == new
     header = json.loads((tmp_path / "config.json").read_text())
     del header["first_version"]
     (tmp_path / "config.json").write_text(json.dumps(header | {"format_version": 1}))

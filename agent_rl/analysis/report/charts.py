@@ -44,6 +44,8 @@ class Chart:
     """How many logged steps each point is the mean of."""
     x_title: str = "step"
     diagonal: bool = False
+    changes: Sequence[tuple[int, str]] = ()
+    """The steps after which a key was changed, each with its description."""
 
 
 def chart(

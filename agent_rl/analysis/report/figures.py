@@ -1,8 +1,11 @@
 """Chooses the report's learning curves."""
 
+import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 
 from agent_rl.analysis.report.charts import Chart, chart
+from agent_rl.analysis.report.viewer import clip
 from agent_rl.analysis.runs import Row, Run, number, stage_order
 
 MAX_OTHER_CHARTS = 60
@@ -34,7 +37,7 @@ def validation_charts(arms: Arms) -> list[Chart]:
         rows = {name: [validation_rows(run, temperature) for run in runs] for name, runs in arms.items()}
         for key, title in _VALIDATION.items():
             charts.append(chart(f"{title} at temperature {temperature:g}", key, rows, percent=True))
-    return list(filter(None, charts))
+    return _marked(charts, arms, 2)
 
 
 def validation_rows(run: Run, temperature: float) -> list[Row]:
@@ -55,8 +58,36 @@ def training_charts(arms: Arms) -> tuple[list[Chart], list[Chart]]:
         for order in (1, 2)
     )
     main = [chart(title, key, method, percent=key in _SHARES) for key, title in _TRAINING.items()]
-    main.append(chart("Loss in the warm start", "loss", warm_start))
+    early = _marked([chart("Loss in the warm start", "loss", warm_start)], arms, 1)
     rows = (row for seeds in method.values() for rows in seeds for row in rows)
     logged = {key for row in rows for key, value in row.items() if number(value) is not None}
     others = sorted(logged - {"step", *_TRAINING})[:MAX_OTHER_CHARTS]
-    return list(filter(None, main)), list(filter(None, (chart(key, key, method) for key in others)))
+    return _marked(main, arms, 2) + early, _marked([chart(key, key, method) for key in others], arms, 2)
+
+
+def changes(arms: Arms) -> list[Row]:
+    """The keys that were changed on resuming, each with a `text` that says so."""
+    return [
+        change | {"text": f"{name}, seed {run.seed}: {_describe(change)}"}
+        for name, runs in arms.items()
+        for run in runs
+        for change in run.changes
+    ]
+
+
+def _describe(change: Row) -> str:
+    old, new = (clip(json.dumps(change[side]), 400) for side in ("old", "new"))
+    return f"{change['key']} from {old} to {new} after step {change['step']} of {change['stage']}"
+
+
+def _marked(charts: Sequence[Chart | None], arms: Arms, order: int) -> list[Chart]:
+    """The charts of one stage, with a mark at each change within it."""
+    texts: dict[int, list[str]] = {}
+    for change in changes(arms):
+        if stage_order(change["stage"]) == order:
+            texts.setdefault(change["step"], []).append(change["text"])
+    marks = [(step, "\n".join(lines)) for step, lines in texts.items()]
+    return [
+        dataclasses.replace(one, changes=[mark for mark in marks if mark[0] <= one.x.ticks[-1]])
+        for one in filter(None, charts)
+    ]

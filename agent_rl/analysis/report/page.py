@@ -12,7 +12,7 @@ from etils import epath
 from agent_rl.analysis.comparison import Comparison, Result, compare, stage_gains, stage_means
 from agent_rl.analysis.report.charts import Axis
 from agent_rl.analysis.report.decisions import decision_charts, decision_table
-from agent_rl.analysis.report.figures import Arms, training_charts, validation_charts
+from agent_rl.analysis.report.figures import Arms, changes, training_charts, validation_charts
 from agent_rl.analysis.report.targets import first_targets
 from agent_rl.analysis.report.viewer import clip, sample_episodes
 from agent_rl.analysis.runs import Run, load_arms, number
@@ -77,6 +77,7 @@ def _render(arms: Arms, comparison: Comparison) -> str:
         validation=validation_charts(arms),
         training=training,
         others=others,
+        changes=changes(arms),
         decisions=decision_table(arms),
         decision_charts=decision_charts(arms),
         banks=banks,
