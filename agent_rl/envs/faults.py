@@ -4,7 +4,7 @@ import os
 import sysconfig
 import traceback
 
-from agent_rl.text import storable
+from agent_rl.text import printable, storable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, "<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
@@ -13,6 +13,9 @@ _MAX_MESSAGE_CHARS = 2000
 
 class EnvError(Exception):
     """An environment raised, broke the contract or crashed. Its episode has no outcome."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class EnvTimeout(EnvError):

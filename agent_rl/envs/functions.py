@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agent_rl.envs.protocol import DecisionState, Env, Start, Step
+from agent_rl.envs.results import rounded
 from agent_rl.episode import Action, Task, ToolCall
 from agent_rl.errors import UsageError, unknown
 
@@ -106,7 +107,7 @@ def tool_env(
         def step(self, action: Action) -> Step:
             if action.calls:
                 return Step([_answer(call, signatures, self._state) for call in action.calls])
-            completion = score(self._task, self._state, action.text)
+            completion = rounded(score(self._task, self._state, action.text))
             if completion is None:
                 raise UsageError("The scoring function returned None. Return a number from 0 to 1.")
             return Step(done=True, completion=completion, success=bool(completion == 1))

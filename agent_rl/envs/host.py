@@ -1,6 +1,8 @@
 """Calls an environment's methods, and turns whatever goes wrong into one short `EnvError`."""
 
 import copy
+import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +17,18 @@ class Host:
     def __init__(self, make_env: Callable[[], Env]) -> None:
         self._make_env = make_env
         self._env: Env | None = None
+        self._lock = threading.Lock()
+        self._closer: threading.Thread | None = None
+        self._open = False
 
     def call(self, method: str, *args: Any) -> Any:
         doing = "the constructor"
         try:
             if method == "close":
-                doing, env, self._env = method, self._env, None
-                return getattr(env, "close", lambda: None)()
+                doing = method
+                return self._close()
             if self._env is None:
+                self._open = True
                 self._env = self._make_env()
             doing = method
             if not hasattr(self._env, method):
@@ -40,4 +46,29 @@ class Host:
             raise EnvError(f"{doing} raised {describe(error)}") from error
 
     def kill(self) -> None:
-        """A thread cannot be killed. It is a daemon, so it is left to itself."""
+        """A thread cannot be killed, so another one closes the environment while the call still hangs."""
+        with self._lock:
+            if self._closer is None:
+                self._closer = threading.Thread(target=self._try_to_close, name="closer", daemon=True)
+                self._closer.start()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Waits for the `close` that `kill` began. False if the environment is still open."""
+        if self._closer:
+            self._closer.join(seconds)
+        return not self._open
+
+    def _close(self) -> None:
+        with self._lock:
+            env, self._env = self._env, None
+        if env is not None:
+            try:
+                getattr(env, "close", lambda: None)()
+            finally:
+                self._open = False
+
+    def _try_to_close(self) -> None:
+        try:
+            self.call("close")
+        except EnvError as error:
+            logging.getLogger(__name__).warning("An environment did not close: %s", error)

@@ -14,14 +14,32 @@ from agent_rl.schemas import plain_tool
 from agent_rl.text import storable
 
 _ROLES = ("system", "user", "assistant", "tool")
+_ROUNDING = 1e-6
+"""Covers a sum of shares in float32."""
+MAX_METRIC = 1e150
+"""The square of a larger one overflows in a variance."""
 
 
 def _wrong(what: str, expected: str, value: Any) -> str:
-    return f"{what} must be {expected}, not {type(value).__name__} {reprlib.repr(value)}"
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:  # Python does not print an integer of thousands of digits.
+        shown = "with a huge number"
+    return f"{what} must be {expected}, not {type(value).__name__} {shown}"
 
 
 def _finite(value: Any) -> bool:
-    return (isinstance(value, numbers.Real) or _flag(value)) and math.isfinite(value)
+    try:
+        return (isinstance(value, numbers.Real) or _flag(value)) and math.isfinite(value)
+    except OverflowError:
+        return False
+
+
+def rounded(completion: Any) -> Any:
+    """1 for a completion that misses it only by rounding, and 0 for one just below 0. Others stay."""
+    if _finite(completion) and abs(float(completion) - 1) <= _ROUNDING:
+        return 1.0
+    return 0.0 if _finite(completion) and -_ROUNDING <= completion < 0 else completion
 
 
 def _flag(value: Any) -> bool:
@@ -91,7 +109,8 @@ def checked_step(step: Any, action: Action) -> Step:
         problems.append(_wrong("success", "True or False", step.success))
     if step.reward is not None and not _finite(step.reward):
         problems.append(_wrong("the reward", "a finite number", step.reward))
-    if step.completion is not None and not (_finite(step.completion) and 0 <= step.completion <= 1):
+    completion = rounded(step.completion)
+    if completion is not None and not (_finite(completion) and 0 <= completion <= 1):
         problems.append(_wrong("completion", "a number from 0 to 1", step.completion))
     if not isinstance(step.state_key, str | None):
         problems.append(_wrong("state_key", "text", step.state_key))
@@ -99,6 +118,12 @@ def checked_step(step: Any, action: Action) -> Step:
         isinstance(name, str) and _finite(value) for name, value in step.metrics.items()
     ):
         problems.append(_wrong("metrics", "a dict of names and finite numbers", step.metrics))
+    else:
+        problems += [
+            _wrong(f"the metric {name!r:.80}", f"within ±{MAX_METRIC:g}", value)
+            for name, value in step.metrics.items()
+            if abs(float(value)) > MAX_METRIC
+        ]
     if problems:
         raise ContractError("; ".join(problems))
     return Step(
@@ -106,7 +131,7 @@ def checked_step(step: Any, action: Action) -> Step:
         bool(step.done),
         None if step.reward is None else float(step.reward),
         step.state_key,
-        {name: float(value) for name, value in step.metrics.items()},
+        {storable(name): float(value) for name, value in step.metrics.items()},
         None if step.success is None else bool(step.success),
-        None if step.completion is None else float(step.completion),
+        None if completion is None else float(completion),
     )

@@ -117,6 +117,8 @@ class Session:
         except EnvError as error:
             logging.getLogger(__name__).warning("An environment did not close: %s", error)
         finally:
+            if isinstance(self._host, Host):
+                self._host.wait()
             self._runner._release(self)
 
 
@@ -188,6 +190,18 @@ class Runner:
         deadline = time.monotonic() + _GRACE_SECONDS
         for worker in workers:
             worker.stop(grace=max(0.0, deadline - time.monotonic()))
+        left = [
+            str(session._failure)
+            for session in sessions
+            if isinstance(session._host, Host) and not session._host.wait(deadline - time.monotonic())
+        ]
+        if left:
+            logging.getLogger(__name__).warning(
+                "%d environment(s) hang in threads and could not be closed (%s). Processes that they started "
+                "may still run. With env.isolation=process those are killed.",
+                len(left),
+                "; ".join(sorted(set(left))),
+            )
 
     def __enter__(self) -> Self:
         return self
