@@ -72,6 +72,17 @@ class Codec:
         """The ids of a text that starts a sequence. Control tokens count unless escaped."""
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
+    def encode_within(self, text: str, limit: int | None) -> list[int]:
+        """Like `encode`, but a text far past `limit` tokens gives only a start that is past it too."""
+        if limit is not None:
+            enough = 2 * limit + 64  # A cut changes the tokens beside it, so it takes a wide margin.
+            size = 4 * enough
+            while 2 * size < len(text):
+                if len(ids := self.encode(text[:size])) > enough:
+                    return ids
+                size *= 2
+        return self.encode(text)
+
     def encode_continuation(self, text: str) -> list[int]:
         """Like `encode`, for a text that follows other tokens: no space is put before it."""
         return self.encode(self._encode_lead + text)[self._encode_skip :]

@@ -34,11 +34,14 @@ class Transcript:
         """The current segment: its contexts and replies so far."""
         return self._context + (self._reply.ids if self._reply else [])
 
-    def prompt(self, messages: Sequence[Message]) -> tuple[list[int], bool]:
-        """The ids to feed for this history, and whether they start a segment or follow the last reply."""
+    def prompt(self, messages: Sequence[Message], limit: int | None = None) -> tuple[list[int], bool]:
+        """The ids to feed for this history, and whether they start a segment or follow the last reply.
+
+        Ids that are more than `limit` may be incomplete, and only show that the history does not fit.
+        """
         text = self._template.prompt(messages, self._tools)
-        appended = self._appended(messages, text)
-        ids = self._codec.encode(text) if appended is None else appended
+        appended = self._appended(messages, text, limit)
+        ids = self._codec.encode_within(text, limit) if appended is None else appended
         self._context = list(ids) if appended is None else self.ids + ids
         # A copy, so that a caller who edits old messages in place gets a new segment.
         self._messages, self._text, self._reply = copy.deepcopy(list(messages)), text, None
@@ -62,7 +65,7 @@ class Transcript:
         self._reply = _Reply(ids, message, self._template.split_thought(text)[0] is not None)
         return list(ids)
 
-    def _appended(self, messages: Sequence[Message], text: str) -> list[int] | None:
+    def _appended(self, messages: Sequence[Message], text: str, limit: int | None) -> list[int] | None:
         """The ids between the last reply and the next, or None if `text` does not continue the segment."""
         reply, seen = self._reply, len(self._messages)
         if not (reply and 0 < seen < len(messages) and list(messages[:seen]) == self._messages):
@@ -75,7 +78,7 @@ class Transcript:
         if not end or reply.thought != self._template.holds_thought(spelled):
             return None
         # With the marker in front, the rest is split as it would be in the whole text.
-        ids = self._codec.encode(end + rest)
+        ids = self._codec.encode_within(end + rest, limit)
         return ids[1:] if reply.ids[-1:] == ids[:1] else ids
 
 

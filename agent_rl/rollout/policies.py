@@ -130,7 +130,8 @@ class ModelAgent(Agent):
             self._conversations.resume(messages, asked.tools, asked.template) if asked else self._transcript
         )
         elsewhere = transcript.ids != self._transcript.ids
-        context, starts_segment = transcript.prompt(messages)
+        # A first prompt is counted in full, for the error that names its length.
+        context, starts_segment = transcript.prompt(messages, config.max_tokens if self._turns else None)
         lead = _start_of_call(transcript, asked) if asked and asked.led else []
         length = len(transcript.ids) + len(lead)  # A hint has room of its own, so it displaces nothing.
         room = min(reply_limit(asked, config), config.max_tokens - length)

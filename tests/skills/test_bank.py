@@ -169,3 +169,10 @@ def test_a_bad_skills_file_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "skills.json").write_text(text)
     with pytest.raises(UsageError, match=message):
         read_skills(str(tmp_path / "skills.json"))
+
+
+def test_a_bank_reads_each_skill_once_however_many_share_a_key(monkeypatch):
+    read = []
+    monkeypatch.setattr(Skill, "text", property(lambda self: read.append(1) or self.golden_workflow))
+    bank = Bank(8, (Skill("t", "", "", str(n)) for n in range(3000)))
+    assert len(list(bank)) == len(read) == 3000
