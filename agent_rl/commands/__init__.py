@@ -4,7 +4,9 @@ A command has a docstring, `define(flags)`, which adds its absl flags, and `run(
 may return an exit status. `arguments` holds the positional arguments and any `--config.*` overrides.
 """
 
+import contextlib
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +14,7 @@ from collections.abc import Sequence
 from absl import flags as absl_flags
 
 from agent_rl.errors import UsageError, unknown
+from agent_rl.text import printable
 
 COMMANDS = {
     "train": "Train an agent; the same command resumes",
@@ -64,6 +67,22 @@ def _run(name: str, argv: Sequence[str]) -> int:
     return command.run(flags, positional + overrides) or 0
 
 
+class _PrintableRecord(logging.LogRecord):
+    """Warnings quote environments, files and requests, whichever handler prints them."""
+
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
+
+
+def _last_line(text: str) -> None:
+    try:
+        print(printable(text), file=sys.stderr, flush=True)
+    except (OSError, ValueError):
+        # Nobody reads it. Left open, the stream would fail again at exit, and change the status.
+        with contextlib.suppress(OSError):
+            sys.stderr.close()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for bad input, 130 after Ctrl-C."""
     argv = sys.argv[1:] if argv is None else argv
@@ -72,11 +91,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\n".join(f"  {name:<9} {summary}" for name, summary in COMMANDS.items()))
         return 0
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would ask for torch.
+    make_record = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_PrintableRecord)
     try:
         return _run(argv[0], argv[1:])
     except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        _last_line(f"Error: {error}")
         return error.status
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _last_line("Interrupted.")
         return 130
+    finally:
+        logging.setLogRecordFactory(make_record)

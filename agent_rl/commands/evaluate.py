@@ -13,6 +13,7 @@ from absl import flags as absl_flags
 
 from agent_rl.commands import acting
 from agent_rl.errors import UsageError
+from agent_rl.text import printable
 from agent_rl.versions import stamped
 
 _SHARES = {
@@ -70,7 +71,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     else:
         print(f"{env}, {flags.split} tasks, played by {player.name}\n\n{_table(rows)}")
     for warning in players.warnings([episode for _, episode in played], config):
-        print(f"Warning: {warning}", file=sys.stderr)
+        print(printable(f"Warning: {warning}"), file=sys.stderr)
     if out:
         records = ({"split": flags.split, "temperature": t, **episode.to_record()} for t, episode in played)
         storage.replace(out, "".join(map(storage.json_line, records)))
@@ -94,7 +95,7 @@ def _table(rows: Sequence[dict[str, Any]]) -> str:
     for key in keys:  # The environment's own measures, and a chooser's.
         if key not in shown and not key.endswith("_interval"):
             digits = 3 if "actor" in keys else 2
-            lines.append([key, *(_cell(row, key, 1, digits) for row in rows)])
+            lines.append([printable(key), *(_cell(row, key, 1, digits) for row in rows)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     return f"{table}\n\n95% intervals are in brackets."

@@ -23,7 +23,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     if not flags.workdir or not flags.out or arguments:
         raise UsageError("Name a run and a new folder, and no more: agent-rl export --workdir=RUN --out=DIR.")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training, or be part of a pod.
-    from agent_rl.model.export import export
+    from agent_rl.model.export import emptied_on_failure, export
     from agent_rl.store import folder, storage
     from agent_rl.store.checkpoints import Checkpoints
     from agent_rl.training import models
@@ -36,11 +36,12 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     model, out = models.load_model(workdir, step=mark.step), storage.absolute(flags.out)
     export(model, out, flags.adapter, base)
     merged = "lora" in model.variables and not flags.adapter
-    if not flags.adapter:
-        dtype = "float32" if merged else models.run_dtype(workdir, model.mesh)
-        storage.write_document(out / models.POLICY_FILE, {"dtype": dtype})
-    if calibration := stored_calibration(workdir, mark.step):
-        storage.write_document(out / CALIBRATION_FILE, vars(calibration))
+    with emptied_on_failure(out):
+        if not flags.adapter:
+            dtype = "float32" if merged else models.run_dtype(workdir, model.mesh)
+            storage.write_document(out / models.POLICY_FILE, {"dtype": dtype})
+        if calibration := stored_calibration(workdir, mark.step):
+            storage.write_document(out / CALIBRATION_FILE, vars(calibration))
     print(f"Wrote step {mark.step} of {mark.stage} to {flags.out}")
     if merged:
         print("Load it in float32: bfloat16 can round a merged adapter away. Or export with --adapter.")

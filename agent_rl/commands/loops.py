@@ -17,6 +17,7 @@ from agent_rl.analysis.mistakes import Cutter
 from agent_rl.data.logs.reader import read_episodes
 from agent_rl.data.logs.shapes import format_names
 from agent_rl.errors import UsageError
+from agent_rl.store import storage
 from agent_rl.versions import stamped
 
 MAX_NAMED_LINES = 100
@@ -79,11 +80,7 @@ def _write_tasks(cutter: Cutter, out: epath.Path) -> None:
     if not cutter.lines:
         print(f"There are no tasks to cut, so {out} was not written.", file=sys.stderr)
         return
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text("".join(cutter.lines))
-    except OSError as error:
-        raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from error
+    storage.replace(out, "".join(cutter.lines))
 
 
 def _describe(counts: dict[str, Any]) -> str:

@@ -44,6 +44,26 @@ def export(model: Model, out: epath.PathLike, adapter: bool = False, base_name: 
         raise UsageError("The model was trained without LoRA, so it has no adapter. Export the whole model.")
     config = read_json(model.folder / "config.json")
     _on_first_host(folder, lambda: _claim(folder))
+    with emptied_on_failure(folder):
+        _write(model, folder, config, adapter, base_name)
+
+
+@contextlib.contextmanager
+def emptied_on_failure(folder: epath.Path) -> Iterator[None]:
+    """For a folder that an export has claimed. Leftovers would fill the disk, and refuse the next try."""
+    try:
+        yield
+    except BaseException:
+        if jax.process_index() == 0:
+            with contextlib.suppress(OSError):
+                for path in list(folder.iterdir()):
+                    (path.rmtree if path.is_dir() else path.unlink)()
+        raise
+
+
+def _write(
+    model: Model, folder: epath.Path, config: dict[str, Any], adapter: bool, base_name: str | None
+) -> None:
     _on_first_host(folder, lambda: _copy_tokenizer(model.folder, folder))
     if adapter:
         decoder = "model.language_model" if has_vision(config) else "model"

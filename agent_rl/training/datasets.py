@@ -50,11 +50,15 @@ def write_lines(path: epath.Path, lines: Iterable[str]) -> None:
     """Readers see the old file or the new one."""
     with storage.writing(path):
         partial = path if storage.is_remote(path) else path.with_name(f".{path.name}.partial")
-        with partial.open("wb") as file:
-            for line in lines:
-                file.write(line.encode())
-        if partial != path:
-            os.replace(partial, path)
+        try:
+            with partial.open("wb") as file:
+                for line in lines:
+                    file.write(line.encode())
+            if partial != path:
+                os.replace(partial, path)
+        finally:
+            if partial != path:
+                partial.unlink(missing_ok=True)
 
 
 def read(name: str, on_bad_line: OnBadLine, format: str | None = None) -> Iterator[Episode]:

@@ -70,3 +70,15 @@ def test_bad_input_is_refused(small_run, tmp_path, capsys, flags, message):
     flags = [f"--workdir={small_run}", f"--out={tmp_path / 'out'}", *(f.format(run=small_run) for f in flags)]
     assert main(["export", *flags]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("writer", ["safetensors.numpy.save", "agent_rl.store.storage._write_through"])
+def test_an_export_can_be_tried_again_after_a_full_disk(writer, small_run, tmp_path, monkeypatch, capsys):
+    def full(*args, **kwargs):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, full)
+        assert main(["export", f"--workdir={small_run}", f"--out={tmp_path}"]) == 2
+    assert "No space left" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    assert (export(small_run, tmp_path) / "config.json").exists()
