@@ -195,22 +195,28 @@ def _watch(left: threading.Event) -> None:
                 _place.interrupt()
 
 
+def news(error: BaseException) -> str:
+    """What the other hosts say of this one's error."""
+    cause = (
+        str(error) if isinstance(error, UsageError) else traceback.format_exception_only(error)[-1].strip()
+    )
+    return cause if isinstance(error, OtherHostFailed) else f"Host {jax.process_index()} stopped: {cause}"
+
+
 def regroup(error: BaseException) -> None:
     """Within `together`, tells the other hosts of an error. It returns once they have all failed too."""
     if jax.process_count() == 1:
         return
-    expected = isinstance(error, UsageError)
-    cause = str(error) if expected else traceback.format_exception_only(error)[-1].strip()
-    news = cause if isinstance(error, OtherHostFailed) else f"Host {jax.process_index()} stopped: {cause}"
     deadline = _deadline()
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # The store may have gone with its host.
-        _send({"failure": news})
-        _store().key_value_set(_place.key("failed", jax.process_index()), json.dumps(news))
+        _send({"failure": news(error)})
+        _store().key_value_set(_place.key("failed", jax.process_index()), json.dumps(news(error)))
         while time.monotonic() < deadline:
             if len(_failures()) == jax.process_count():
                 _place.conversation, _place.sent = _place.conversation + 1, 0
                 return
             time.sleep(_POLL_SECONDS)
+    expected = isinstance(error, UsageError)
     report = f"Error: {error}\n" if expected else "".join(traceback.format_exception(error))
     _end_process(f"{report}Another host is busy or has died, so this one ends without it.")
 

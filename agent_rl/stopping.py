@@ -45,7 +45,9 @@ class Signals(contextlib.ExitStack):
         self.callback(vars(_state).update, vars(_State()))
         self.enter_context(hosts.on_failure(_interrupt))
         for number in _SIGNALS:
-            if (before := signal.getsignal(number)) != signal.SIG_IGN or number == signal.SIGTERM:  # As nohup.
+            if (
+                before := signal.getsignal(number)
+            ) != signal.SIG_IGN or number == signal.SIGTERM:  # As nohup.
                 signal.signal(number, _receive)
                 self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
 

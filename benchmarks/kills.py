@@ -1,54 +1,125 @@
-"""Kills a run at random moments, resumes it each time, and compares its end with an unbroken run's.
+"""Soaks a run in random faults, resumes it after each, and compares its end with an unbroken run's.
 
-    python -m benchmarks.kills [--kills=20] [--seed=0]
+    python -m benchmarks.kills [--faults=100] [--seed=0]
 
-The run is a warm start and then Skill-SD, with a lagging teacher, validation and tests. Every second kill is
-aimed at a save. The exit status is 1 if anything differs.
+The run is a warm start and then Skill-SD, with two updates a step, a lagging teacher, environments in worker
+processes, validation and tests. The exit status is 1 if anything is lost, left behind or different.
 """
 
 import argparse
+import collections
 import contextlib
-import io
 import json
 import multiprocessing
+import os
 import pathlib
 import random
+import resource
+import signal
 import sys
 import tempfile
 import time
 
+import psutil
+
+from benchmarks.troubled import FOLDER_VARIABLE
 from tests import small
 from tests.training import pod
 
-WARM_START = 3
+SETTINGS = pod.SETTINGS | {
+    "env__name": "benchmarks.troubled:Troubled",
+    "env__reward": "benchmarks.troubled:reward",
+    "env__isolation": "process",
+    "env__outage_seconds": 2.5,
+    "rollout__concurrency": 4,
+    "optimizer__minibatches": 2,
+    "warm_start__steps": 6,
+    "teacher__sync_every": 3,
+    "skills__delay": 2,
+    "records__checkpoint_every": 5,
+    "records__keep_episodes": 3,
+}
+STATUSES = {
+    "SIGKILL": -signal.SIGKILL,
+    "SIGKILL in a save": -signal.SIGKILL,
+    "full disk": 2,
+    "SIGTERM": 0,
+    "SIGHUP": 129,
+    "SIGINT": 130,
+    "closed output": 1,
+    "environment hangs": 0,
+    "reward hangs": 0,
+    "environment raises for good": 2,
+    "reward raises for good": 2,
+    "environment raises": None,
+    "reward raises": None,
+}
+"""How a run ends after each fault. With None it goes on. A hang is ended by SIGTERM."""
+MAY_LOSE_STEPS = ("SIGKILL", "SIGKILL in a save", "full disk")
+_PATIENCE_SECONDS = 300
 
 
-def train(settings, workdir):
-    from agent_rl.training import run
+def train(arguments, output, troubles):
+    from agent_rl.commands import main
 
-    with contextlib.redirect_stdout(io.StringIO()):
-        run.train(small.config(**settings), workdir)
-
-
-def start(settings, workdir):
-    """The fork server imports the libraries once, and never starts a device."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["agent_rl.training.run"])
-    process = context.Process(target=train, args=(settings, workdir), daemon=True)
-    process.start()
-    return process
+    os.environ[FOLDER_VARIABLE] = str(troubles)
+    for stream in (1, 2):
+        os.dup2(output.fileno(), stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore these two.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    sys.exit(main(arguments))
 
 
-def finish(settings, workdir):
-    process = start(settings, workdir)
-    process.join()
-    if process.exitcode:
-        raise RuntimeError(f"The run in {workdir} ended with status {process.exitcode}.")
+class Run:
+    """`agent-rl train` in a process of its own. The fork server imports the libraries once."""
+
+    def __init__(self, workdir, steps, troubles):
+        self.workdir, self.said = workdir, ""
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["agent_rl.training.run"])
+        self.output, writer = context.Pipe(duplex=False)
+        arguments = ["train", f"--config={small.config_file(workdir.parent, **SETTINGS, steps=steps)}"]
+        arguments.append(f"--workdir={workdir}")
+        self.process = context.Process(target=train, args=(arguments, writer, troubles), daemon=True)
+        self.process.start()
+        writer.close()
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            alive = self.process.is_alive()
+            while (
+                not self.output.closed
+                and self.output.poll()
+                and (text := os.read(self.output.fileno(), 2**16))
+            ):
+                self.said += text.decode(errors="replace")
+            if condition():
+                return
+            if not alive or time.monotonic() > deadline:
+                self.process.kill()
+                raise RuntimeError(
+                    f"The run is stuck or ended with {self.process.exitcode}:\n{self.said[-4000:]}"
+                )
+            time.sleep(0.002)
+
+    def wait_for_a_step(self):
+        lines = self.said.count("/")
+        self.wait_for(lambda: self.said.count("/") > lines and "  " in self.said.splitlines()[-1])
+
+    def end(self):
+        self.wait_for(lambda: not self.process.is_alive())
+        return self.process.exitcode
 
 
-def logged(workdir):
-    path = workdir / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
+def last_logged(workdir):
+    row = json.loads((workdir / "metrics.jsonl").read_text().rpartition("\n")[0].rpartition("\n")[2])
+    return row["stage"], row["step"]
+
+
+def is_saved(workdir):
+    stage, step = last_logged(workdir)
+    return (workdir / f"checkpoints/{stage}-{step:06d}/state.json").exists()
 
 
 def unfinished_saves(workdir):
@@ -60,75 +131,108 @@ def unfinished_saves(workdir):
     return saves
 
 
-def kill(settings, workdir, step, in_save, generator):
-    """Sends SIGKILL soon after `step` is logged, or in the save after it. Returns whether it cut a save."""
-    old, began = unfinished_saves(workdir), time.time()
-    process = start(settings, workdir)
+def inflict(fault, run, troubles, generator):
+    """Returns when the fault is in place, or for a passing one when it is over."""
+    pid, trouble = run.process.pid, troubles / " ".join(fault.split()[:2])
+    if fault == "SIGKILL in a save":
+        old = unfinished_saves(run.workdir)
+        run.wait_for(lambda: unfinished_saves(run.workdir) - old)
+    if fault.startswith("SIG"):
+        os.kill(pid, getattr(signal, fault.split()[0]))
+    elif fault == "full disk":  # No file may grow any more.
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, 0))
+    elif fault == "closed output":
+        run.output.close()
+    else:
+        trouble.touch()
+    if fault.endswith("hangs"):
+        run.wait_for((troubles / "hanging").exists)
+        os.kill(pid, signal.SIGTERM)
+    if fault.endswith("raises"):
+        run.said = ""
+        run.wait_for(lambda: "Every episode is failing" in run.said)
+        time.sleep(generator.uniform(0, 1.5))
+        trouble.unlink()
+        run.wait_for(lambda: "The outage has ended" in run.said)
 
-    def wait_for(condition):
-        while not condition():
-            if not process.is_alive():
-                raise RuntimeError(f"The run ended with status {process.exitcode} before it could be killed.")
-            time.sleep(0.002)
 
-    metrics = workdir / "metrics.jsonl"
-    wait_for(lambda: metrics.exists() and metrics.stat().st_mtime > began and logged(workdir) >= step)
-    if in_save:
-        wait_for(lambda: unfinished_saves(workdir) - old)
-    time.sleep(generator.uniform(0, 0.05 if in_save else 0.3))
-    process.kill()
-    process.join()
-    return bool(unfinished_saves(workdir) - old)
+def left_behind(processes):
+    alive = psutil.wait_procs(processes, timeout=10)[1]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    return left_behind(alive)
 
 
 def contents(workdir):
-    """Everything that a run leaves, but for its timings and the pages made from its logs."""
+    """Everything that a run leaves, but for its timings, its older checkpoints and pages made from its logs."""
     from agent_rl.training.models import load_model
 
-    files = ["skills.json", "episodes/*", "checkpoints/*/state.json"]
+    files = ["skills.json", "episodes/*", "checkpoints/{}-{:06d}/state.json".format(*last_logged(workdir))]
     return {
-        "weights": small.flat(load_model(workdir, step="last").variables).tobytes(),
-        "checkpoints": sorted(path.name for path in (workdir / "checkpoints").iterdir()),
+        **{step: small.flat(load_model(workdir, step=step).variables).tobytes() for step in ("last", "best")},
         **{name: small.rows(workdir, name) for name in ("metrics.jsonl", "evals.jsonl")},
         **{str(p.relative_to(workdir)): p.read_bytes() for pattern in files for p in workdir.glob(pattern)},
     }
 
 
-def measure(kills, seed, folder):
-    generator, steps = random.Random(seed), kills + 8
-    settings = pod.SETTINGS | {
-        "steps": steps,
-        "warm_start__steps": WARM_START,
-        "teacher__sync_every": 3,
-        "skills__delay": 2,
-        "records__keep_episodes": 3,
-    }
-    finish(settings, folder / "unbroken")
-    cut = 0
-    for number, step in enumerate(sorted(generator.randrange(WARM_START + kills) for _ in range(kills))):
-        cut += kill(settings, folder / "killed", step, number % 2, generator)
-        print(f"Kill {number + 1} came after {logged(folder / 'killed')} logged steps.", file=sys.stderr)
-    finish(settings, folder / "killed")
-    unbroken, killed = contents(folder / "unbroken"), contents(folder / "killed")
+def measure(count, seed, folder):
+    generator, workdir, troubles = random.Random(seed), folder / "soaked", folder / "troubles"
+    troubles.mkdir()
+    rounds = range(-(-count // len(STATUSES)))
+    faults = [fault for _ in rounds for fault in generator.sample([*STATUSES], len(STATUSES))][:count]
+    problems, slowest, run = [], 0.0, None
+    for number, fault in enumerate(faults, 1):
+        run = run or Run(workdir, 10**6, troubles)
+        run.wait_for_a_step()
+        time.sleep(generator.uniform(0, 0.3))
+        helpers = psutil.Process(run.process.pid).children(recursive=True)
+        inflict(fault, run, troubles, generator)
+        if STATUSES[fault] is not None:
+            began = time.monotonic()
+            status = run.end()
+            if fault.startswith("SIG") or fault.endswith("hangs"):
+                slowest = max(slowest, time.monotonic() - began)
+            found = {
+                f"ended with status {status}: {run.said[-1500:]}": status != STATUSES[fault],
+                f"gave a traceback: {run.said[-1500:]}": "Traceback" in run.said,
+                "lost a step": fault not in MAY_LOSE_STEPS and not is_saved(workdir),
+                "left a process": left_behind(helpers),
+            }
+            problems += [f"Fault {number}, {fault}, {problem}" for problem, is_so in found.items() if is_so]
+            run = None
+            for path in troubles.iterdir():
+                path.unlink()
+        print(
+            f"Fault {number}: {fault}, at {last_logged(workdir)}; {len(problems)} problems", file=sys.stderr
+        )
+    if run:
+        run.process.terminate()
+        run.end()
+    steps = last_logged(workdir)[1] + 8
+    for path in (workdir, folder / "unbroken"):
+        if (run := Run(path, steps, troubles)).end():
+            raise RuntimeError(f"The run in {path} failed:\n{run.said[-4000:]}")
+    unbroken, soaked = contents(folder / "unbroken"), contents(workdir)
     return {
-        "kills": kills,
-        "during_a_save": cut,
-        "steps": WARM_START + steps,
-        "checkpoints": killed["checkpoints"],
+        "faults": collections.Counter(faults),
+        "steps": steps,
+        "slowest_stop_seconds": round(slowest, 1),
+        "checkpoints": sorted(path.name for path in (workdir / "checkpoints").iterdir()),
         "compared": len(unbroken),
-        "differences": sorted(name for name in unbroken | killed if unbroken.get(name) != killed.get(name)),
+        "problems": problems,
+        "differences": sorted(name for name in unbroken | soaked if unbroken.get(name) != soaked.get(name)),
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        result = measure(arguments.kills, arguments.seed, pathlib.Path(folder))
+        result = measure(arguments.faults, arguments.seed, pathlib.Path(folder))
     print(json.dumps(result))
-    return bool(result["differences"])
+    return bool(result["problems"] or result["differences"])
 
 
 if __name__ == "__main__":

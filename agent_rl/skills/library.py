@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from agent_rl import hosts
+from agent_rl import hosts, stopping
 from agent_rl.config import SkillsConfig
 from agent_rl.envs.faults import describe
 from agent_rl.episode import Episode, Task, Turn
@@ -58,7 +58,8 @@ class Library:
         if due and self._writer:
             self._writer.flush()
             if hosts.is_first():
-                concurrent.futures.wait([request.future for request in due], self._config.deadline)
+                with stopping.interruptible():
+                    concurrent.futures.wait([request.future for request in due], self._config.deadline)
             outcomes = hosts.gather([self._outcome(request) for request in due])[0]
         faults: list[str] = []
         fidelities: list[tuple[float, float]] = []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from agent_rl import hosts, plugins, seeds
+from agent_rl import hosts, plugins, seeds, stopping
 from agent_rl.chat import Chat
 from agent_rl.config import SCRATCH, Config
 from agent_rl.endpoint import Endpoint
@@ -121,7 +121,8 @@ class LocalWriter(Writer):
             sampler = Sampler(model.architecture, mesh, model.dtype, stop_ids, self._context, len(queue))
             with sampler.using(model.variables):  # Every host takes part in the copy.
                 if hosts.is_first():
-                    self._sample(sampler, queue)
+                    with stopping.interruptible():
+                        self._sample(sampler, queue)
         except Exception as error:  # Such as a cache that does not fit beside the optimiser.
             problem = error
         for _, future in queue:

@@ -1,12 +1,13 @@
 """Checkpoints: Orbax arrays, then a `state.json` whose presence marks them complete."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import dataclasses
 import json
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -65,16 +66,21 @@ class _PatientReader(ocp.type_handlers.ArrayHandler):
                 await asyncio.gather(*reads, return_exceptions=True)
 
 
-def _checkpointer(**options: Any) -> Any:
+def _write_state(path: epath.Path, state: dict[str, Any]) -> None:
+    storage.write_document(path / "state.json", state | {"crc32": _crc32(state)}, RUN_VERSION)
+
+
+def _handler(**options: Any) -> Any:
     # Weights barely compress, and trying takes longer than writing them.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False, **options))
+    return ocp.PyTreeCheckpointHandler(use_compression=False, **options)
 
 
 class Checkpoints:
-    """The `checkpoints/` of a run folder. Saving waits for the disk, so a failure cannot go unnoticed."""
+    """The `checkpoints/` of a run folder."""
 
     def __init__(self, workdir: epath.Path):
         self.folder = workdir / "checkpoints"
+        self._writing: concurrent.futures.Future | None = None
 
     def marks(self) -> list[Mark]:
         """The complete checkpoints, oldest first."""
@@ -85,24 +91,61 @@ class Checkpoints:
         )
 
     def save(self, name: Mark | str, arrays: dict[str, Any], state: dict[str, Any]) -> None:
-        """Every host must call it. A save that fails gives its space back."""
+        """Returns once the checkpoint is complete. Every host must call it."""
+        self.begin_save(name, arrays, state)
+        self.saved(wait=True)
+
+    def begin_save(self, name: Mark | str, arrays: dict[str, Any], state: dict[str, Any]) -> None:
+        """Returns once the arrays are on the host. Ask `saved` for the outcome before the next save."""
+        assert self._writing is None
         path = self.folder / str(name)
         hosts.on_first(lambda: self._remove(path))
         checksums = {key: int(_checksum(tree)) for key, tree in arrays.items()}
         dtypes = {key: jax.tree.leaves(tree)[-1].dtype.name for key, tree in arrays.items()}
+        checkpointer = ocp.AsyncCheckpointer(_handler())
+
+        def finish() -> None:
+            with self._giving_back(path), contextlib.closing(checkpointer):
+                checkpointer.wait_until_finished()
+                if hosts.is_first():
+                    _write_state(path, {**state, "checksums": checksums, "dtypes": dtypes})
+
+        with self._giving_back(path):
+            checkpointer.save(path / "arrays", args=ocp.args.PyTreeSave(arrays))
+        thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._writing = thread.submit(finish)
+        thread.shutdown(wait=False)
+
+    def saved(self, wait: bool) -> bool:
+        """Whether a save that was begun has now ended. It raises if that failed. Every host must call it."""
+        if not (writing := self._writing) or not (wait or all(hosts.gather(writing.done()))):
+            return False
+        error, self._writing = writing.exception(), None
+        problems = hosts.gather(error and hosts.news(error))
+        if error or any(problems):
+            raise error or hosts.OtherHostFailed(next(filter(None, problems)))
+        return True
+
+    def amend(self, mark: Mark, state: dict[str, Any]) -> None:
+        """Replaces what a complete checkpoint holds beside its arrays. Every host must call it."""
+        kept = {key: value for key, value in self.state(mark).items() if key in ("checksums", "dtypes")}
+        hosts.wait()
+        hosts.on_first(lambda: _write_state(self.folder / str(mark), state | kept))
+
+    @contextlib.contextmanager
+    def _giving_back(self, path: epath.Path) -> Iterator[None]:
+        """A save that fails gives its space back."""
         try:
-            with _checkpointer() as checkpointer:
-                checkpointer.save(path / "arrays", args=ocp.args.PyTreeSave(arrays))
+            yield
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             with contextlib.suppress(UsageError):
                 self._remove(path)
+            if isinstance(error, UsageError):
+                raise
             with storage.writing(path):
                 raise OSError(_gist(error)) from error
-        document = {**state, "checksums": checksums, "dtypes": dtypes}
-        document["crc32"] = _crc32(document)
-        hosts.on_first(lambda: storage.write_document(path / "state.json", document, RUN_VERSION))
 
     def state(self, name: Mark | str) -> dict[str, Any]:
         """What was saved beside the arrays, and the `format_version` that it was saved in."""
@@ -125,7 +168,7 @@ class Checkpoints:
         readers = ocp.type_handlers.create_type_handler_registry((jax.Array, _PatientReader()))
         hosts.wait()
         try:
-            with _checkpointer(type_handler_registry=readers) as checkpointer:
+            with ocp.Checkpointer(_handler(type_handler_registry=readers)) as checkpointer:
                 request = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
                 arrays = checkpointer.restore(self.folder / str(name) / "arrays", args=request)
         except jax.errors.JaxRuntimeError:

@@ -1,6 +1,7 @@
 """A local model that plays episodes."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -37,15 +38,20 @@ def play(
 ) -> list[Episode]:
     """Plays with a new cache, so that nothing computed from older weights is ever read."""
     meter, clock = meter or Meter(), Clock()
-    sampler = make_sampler(model, chat, config, hinted=any(job.hint for job in jobs))
-    with sampler.using(model.variables):
-        episodes = arena.play(
-            jobs, ModelPolicy(chat, sampler, config.rollout, config.skills.in_student_prompt), clock, spare
-        )
+    samplers = []
+
+    @contextlib.contextmanager
+    def policy() -> Iterator[ModelPolicy]:
+        samplers.append(make_sampler(model, chat, config, hinted=any(job.hint for job in jobs)))
+        with samplers[-1].using(model.variables) as sampler:
+            yield ModelPolicy(chat, sampler, config.rollout, config.skills.in_student_prompt)
+
+    episodes = arena.play(jobs, policy, clock, spare)
     meter.seconds["sampling"] += clock.sampling
     meter.seconds["environments"] += clock.environments
     sampled = sum(len(turn.tokens) for episode in episodes for turn in episode.turns)
-    tokens, slots = (n * jax.process_count() for n in (sampler.computed_tokens, sampler.computed_slots))
+    tokens = jax.process_count() * sum(sampler.computed_tokens for sampler in samplers)
+    slots = jax.process_count() * sum(sampler.computed_slots for sampler in samplers)
     meter.count(model.architecture, tokens, sampled, slots=slots)
     return episodes
 

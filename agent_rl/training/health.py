@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from agent_rl.episode import REFUSED
+from agent_rl.errors import UsageError
 
 WINDOW = 5
 """Steps that a trend is judged over."""
@@ -23,10 +24,15 @@ class _Trend:
     now: float
 
 
+class NotLearning(UsageError):
+    status = 3
+
+
 class Monitor:
     """Follows a stage, of which `earlier` are the rows so far. Its memory does not grow with the steps."""
 
     def __init__(self, earlier: Iterable[dict[str, Any]] = ()):
+        self._wasted = 0
         self._windows = {key: collections.deque[float](maxlen=WINDOW) for key in _WATCHED}
         self._trends: dict[str, _Trend] = {}
         for row in earlier:
@@ -38,6 +44,15 @@ class Monitor:
         refused = [key.partition(REFUSED)[2] for key in row if key.startswith(f"env/{REFUSED}")]
         return [*_in_step(row), *_in_trends(self._trends, row.get("teacher_weight", 0) >= 1, refused)]
 
+    def give_up(self, row: dict[str, Any], limit: int) -> None:
+        """Raises if this is the `limit`-th wasted step in a row. A resumed run gets as many tries again."""
+        cause = _waste(row)
+        self._wasted = self._wasted + 1 if cause else 0
+        if 0 < limit <= self._wasted:
+            raise NotLearning(
+                f"The run stops, since {limit} steps in a row (give_up_after) were wasted: {cause}"
+            )
+
     def _add(self, row: dict[str, Any]) -> None:
         for key, window in self._windows.items():
             if row.get(key) is not None:
@@ -46,6 +61,16 @@ class Monitor:
                 mean = sum(window) / WINDOW
                 old = self._trends.get(key, _Trend(mean, mean, mean, mean))
                 self._trends[key] = _Trend(old.first, min(old.lowest, mean), max(old.highest, mean), mean)
+
+
+def _waste(row: dict[str, Any]) -> str | None:
+    if row["non_finite_updates"] > row["updates"]:
+        return "the gradient is not finite. Lower the learning rate, or mend the loss."
+    if row.get("failed", 0) > row.get("episodes", 0):
+        return (
+            f"{row['failed']} of {row['failed'] + row['episodes']} episodes failed. {row.get('failure', '')}"
+        )
+    return None
 
 
 def _in_step(last: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agent_rl import losses, plugins, seeds
+from agent_rl import losses, plugins, seeds, stopping
 from agent_rl.config import Config, OptimizerConfig
 from agent_rl.envs.faults import describe
 from agent_rl.errors import UsageError
@@ -49,6 +49,25 @@ def snapshots(config: Config) -> tuple[str, ...]:
     return ("teacher",) * lags + ("reference",) * (config.kl_weight > 0)
 
 
+def _host_copy(tree: Any) -> Callable[[], Any]:
+    """Copies this host's shards into its memory, and returns a function that makes the tree again."""
+    leaves, structure = jax.tree.flatten(tree)
+    copies = [
+        (
+            leaf.shape,
+            leaf.sharding,
+            [(np.array(shard.data), shard.device) for shard in leaf.addressable_shards],
+        )
+        for leaf in leaves
+    ]
+    return lambda: structure.unflatten(
+        jax.make_array_from_single_device_arrays(
+            shape, sharding, [jax.device_put(*shard) for shard in shards]
+        )
+        for shape, sharding, shards in copies
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Lesson:
     """What to learn from a batch."""
@@ -71,6 +90,20 @@ class Learner:
         name = "lora" if "lora" in model.variables else "params"
         self.frozen = {key: value for key, value in model.variables.items() if key != name}
         self.state: dict[str, Any] = {"trainable": {name: model.variables[name]}}
+        self._updated = False
+        self._before_updates: Callable[[], dict[str, Any]] | None = None
+
+    def commit(self) -> None:
+        """The step that `learn` took is whole, and will not be undone."""
+        self._updated, self._before_updates = False, None
+
+    def roll_back(self) -> bool:
+        """Returns to the last `commit`, and says whether that was possible."""
+        if self._updated and self._before_updates:
+            del self.state["trainable"], self.state["optimizer"]  # The old and the new need not fit together.
+            self.state |= self._before_updates()
+            self.commit()
+        return not self._updated
 
     def model(self, trainable: Variables | None = None) -> Model:
         """The student as it is now, until the next update, or with other trainable weights."""
@@ -109,6 +142,7 @@ class Learner:
         batch, parts = lesson.batch, self._minibatches(lesson, step)
         before = None
         if len(parts) > 1:
+            self._before_updates = _host_copy({key: self.state[key] for key in ("trainable", "optimizer")})
             before = self.score(self.model(), lesson, lesson.trained, meter)
             batch.old_logp = np.where(np.isnan(batch.old_logp), before, batch.old_logp)
         results = []
@@ -158,6 +192,7 @@ class Learner:
                 )
                 # Waiting keeps one micro-batch's activations in memory, however many are queued.
                 values.append(float(value))
+                stopping.check()
                 results.append((packed.origins, logp))
                 passes, slots = 2 if self.frozen else 3, packed.pack.tokens.size
                 meter.count(model.architecture, packed.tokens, packed.targets, passes, slots)
@@ -191,6 +226,7 @@ class Learner:
             for span in (batch.spans[index] for index in trained):
                 batch.episode_log_ratio[span] = gaps[span].mean()
         total, loss, logp = self.gradient(lesson, trained, meter)
+        self._updated = True
         with jax.set_mesh(self._model.mesh):
             self.state["trainable"], self.state["optimizer"], norm = update.apply(
                 self.state["trainable"],

@@ -2,14 +2,16 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from agent_rl import hosts
+from agent_rl import hosts, stopping
 from agent_rl.analysis.report import targets, write_report
 from agent_rl.analysis.runs import EpisodeFile, Row, Run
-from agent_rl.skills.skill import to_document
+from agent_rl.rollout.arena import Unscored
+from agent_rl.rollout.outages import Patience
 from agent_rl.store import storage
 from agent_rl.store.boards import Boards
 from agent_rl.store.checkpoints import Mark
@@ -18,6 +20,7 @@ from agent_rl.training import health, preview
 from agent_rl.training.display import Display, score
 from agent_rl.training.evaluation import Result
 from agent_rl.training.learner import learning_rate
+from agent_rl.training.saving import UNFINISHED, Saver
 from agent_rl.training.setup import START, Parts, Stage
 from agent_rl.training.speed import Meter
 from agent_rl.training.supervised import Supervised
@@ -27,59 +30,56 @@ class Loop:
     def __init__(self, parts: Parts, display: Display, boards: Boards):
         self.config, self.folder, self.checkpoints = parts.config, parts.folder, parts.checkpoints
         self.parts, self.learner, self.evaluator = parts, parts.learner, parts.evaluator
-        self.display, self.boards = display, boards
+        self.display, self.boards, self.saver = display, boards, Saver(parts, display, boards)
+        self.best: dict[str, Any] | None = None
+        """The stage's best validation so far."""
+        parts.world.arena.patience = Patience(self.config.env.outage_seconds, display.say)
 
     def run(self) -> list[Row]:
+        try:
+            self.train()
+        except BaseException as error:
+            self.saver.rescue(error)
+        return self.finish()
+
+    def train(self) -> None:
         resumed = self.parts.resumed
-        self.stop_if_asked(resumed)
+        stopping.check()
         if resumed == START:
             self.test_baselines()
             self.test(START, START)
         else:
             self.display.say(f"Resuming from step {resumed.step} of {resumed.stage}.")
-            self.prune()
+            self.saver.prune()
         for stage in self.parts.stages:
             end = Mark(stage.name, stage.steps)
-            if end.order > resumed.order:
-                self.train_stage(stage, resumed.step if resumed.stage == stage.name else 0)
             if end.order >= resumed.order:
+                self.train_stage(stage, resumed.step if resumed.stage == stage.name else 0)
                 self.learner.state = {"trainable": self.learner.state["trainable"]}
                 self.test(self.checkpoints.best(end), end)
-        return self.finish()
 
     def train_stage(self, stage: Stage, done: int) -> None:
-        config = self.config
-        self.stop_if_asked(Mark(stage.name, done))
-        self.learner.begin_stage(stage.source.snapshots)
-        best = self.restore(stage, Mark(stage.name, done)) if done else None
+        mark, self.best = Mark(stage.name, done), None
+        state = self.checkpoints.state(mark) if done else {}
+        if done < stage.steps:
+            self.learner.begin_stage(stage.source.snapshots)
+        elif UNFINISHED not in state:
+            return
+        if done:
+            self.restore(stage, mark, state)
+        if UNFINISHED in state:
+            self.conclude(stage, mark, must_save=True)
         monitor = health.Monitor(row for row in self.folder.earlier_metrics if row["stage"] == stage.name)
         with self.display.stage(stage.name, done, stage.steps):
             for step in range(done + 1, stage.steps + 1):
-                mark, last = Mark(stage.name, step), step == stage.steps
-                is_method = stage.name == config.method
-                traced = config.profile and is_method and step == min(2, stage.steps)
+                stopping.check()
+                mark, config = Mark(stage.name, step), self.config
+                traced = config.profile and stage.name == config.method and step == min(2, stage.steps)
                 with tracing(self.folder.path / "profile") if traced else contextlib.nullcontext():
                     self.step(stage, mark, monitor)
-                improved = False
-                if self.parts.world.tasks["validation"] and (
-                    last or (is_method and step % config.eval.every == 0)
-                ):
-                    rank = self.validate(mark)
-                    if improved := best is None or rank >= best["score"]:
-                        best = {"step": step, "score": rank}
-                stopping = False
-                if last or improved or stopping or step % config.records.checkpoint_every == 0:
-                    fitted = self.evaluator.fitted(self.learner.model(), mark)
-                    self.save(mark, {"best": best, "source": stage.source.state(), **fitted})
-                if stopping:
-                    self.stop_if_asked(mark)
-
-    def stop_if_asked(self, saved: Mark) -> None:
-        if False:
-            self.display.say(
-                f"Stopped by SIGTERM at step {saved.step} of {saved.stage}. The same command resumes."
-            )
-            raise Stopped
+                self.conclude(stage, mark, must_save=step % config.records.checkpoint_every == 0)
+        self.saver.settle(wait=True)
+        stopping.check()
 
     def step(self, stage: Stage, mark: Mark, monitor: health.Monitor) -> None:
         meter = Meter()
@@ -102,17 +102,48 @@ class Loop:
         self.folder.log_step(row)
         if not lesson.weights.likelihood:
             self.folder.log_episodes(mark, "train", [(lesson.temperature, e) for e in lesson.batch.episodes])
+        self.saver.took(mark, {"best": self.best, "source": stage.source.state()})
         self.boards.log(row)
         self.display.step(row)
         for warning in monitor.warnings(row):
             self.display.warn(*warning)
+        self.saver.settle(wait=False)
+        monitor.give_up(row, self.config.give_up_after)
+
+    def conclude(self, stage: Stage, mark: Mark, must_save: bool) -> None:
+        """Validates and saves, where that is due. It can be done again for a step whose run was stopped."""
+        last, is_method = mark.step == stage.steps, stage.name == self.config.method
+        due = last or (is_method and mark.step % self.config.eval.every == 0)
+        if due and self.parts.world.tasks["validation"]:
+            with self.unless_broken(mark):
+                rank = self.validate(mark)
+                if self.best is None or rank >= self.best["score"]:
+                    self.best, must_save = {"step": mark.step, "score": rank}, True
+        if last or must_save:
+            state = {"best": self.best, "source": stage.source.state()}
+            with self.unless_broken(mark):
+                state |= self.evaluator.fitted(self.learner.model(), mark)
+            self.saver.save(mark, state)
+
+    @contextlib.contextmanager
+    def unless_broken(self, mark: Mark) -> Iterator[None]:
+        try:
+            yield
+        except Unscored as error:
+            self.display.say(
+                f"Warning: Validation at step {mark.step} failed; training goes on. {error}", "yellow"
+            )
 
     def validate(self, mark: Mark) -> list[float]:
         """What checkpoints are ranked by."""
-        temperatures = [self.config.eval.validation_temperature]
-        with self.showing("validation"):
-            result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
-        (row,) = self.record(result, mark, "validation")
+        place = (mark.stage, mark.step, "validation")
+        rows = [row for row in self.folder.evals if (row["stage"], row["step"], row["split"]) == place]
+        if not rows:
+            temperatures = [self.config.eval.validation_temperature]
+            with self.showing("validation"):
+                result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
+            rows = self.record(result, mark, "validation")
+        row = rows[-1]
         self.display.say(f"Validation at step {mark.step}: {score(row)}")
         return [-sys.float_info.max] if row["success"] is None else [row[key] for key in self.evaluator.ranks]
 
@@ -163,27 +194,13 @@ class Loop:
             self.boards.log(row)
         return rows
 
-    def save(self, mark: Mark, state: dict[str, Any]) -> None:
-        library = self.parts.library if mark.stage == self.config.method else None
-        if library:
-            path = self.folder.path / "skills.json"
-            self.folder.write(lambda: storage.write_document(path, to_document(library.bank)))
-        self.checkpoints.save(mark, self.learner.state, state)
-        self.prune()
-        self.folder.write(self.boards.upload)
-
-    def prune(self) -> None:
-        self.folder.write(lambda: self.checkpoints.prune(self.config.records.keep_checkpoints))
-
-    def restore(self, stage: Stage, mark: Mark) -> dict[str, Any] | None:
-        """Restores all but the weights, which set-up did. Returns the best validation so far."""
-        like = _abstract(
-            {key: self.learner.state.pop(key) for key in [*self.learner.state] if key != "trainable"}
-        )
-        self.learner.state |= self.checkpoints.restore(mark, like)
-        state = self.checkpoints.state(mark)
+    def restore(self, stage: Stage, mark: Mark, state: dict[str, Any]) -> None:
+        """Restores all but the weights, which set-up did."""
+        others = [key for key in self.learner.state if key != "trainable"]
+        if like := _abstract({key: self.learner.state.pop(key) for key in others}):
+            self.learner.state |= self.checkpoints.restore(mark, like)
         stage.source.restore(state["source"])
-        return state["best"]
+        self.best = state["best"]
 
     def finish(self) -> list[Row]:
         ends = [START, *(Mark(stage.name, stage.steps) for stage in self.parts.stages)]

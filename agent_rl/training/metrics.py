@@ -8,7 +8,7 @@ import numpy as np
 from agent_rl.analysis.loops import find_loops
 from agent_rl.analysis.statistics import summarize
 from agent_rl.episode import Episode
-from agent_rl.rollout.arena import commonest_failure
+from agent_rl.rollout.outages import commonest_failure
 from agent_rl.training.batch import Batch
 
 _MAX_EXPONENT = 20.0

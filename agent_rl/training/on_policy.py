@@ -12,7 +12,7 @@ from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.episode import Episode, Task
 from agent_rl.model import Model
-from agent_rl.rollout.arena import broke
+from agent_rl.rollout.outages import broke
 from agent_rl.rollout.policies import Job
 from agent_rl.skills import bank, measures
 from agent_rl.skills.library import Library

@@ -14,7 +14,7 @@ from agent_rl.endpoint import Endpoint
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.model import Model, make_mesh
-from agent_rl.rollout.arena import commonest_failure
+from agent_rl.rollout.outages import commonest_failure
 from agent_rl.rollout.policies import ExpertPolicy, Job, Policy
 from agent_rl.rollout.remote import EndpointPolicy
 from agent_rl.store import folder, storage

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
+from agent_rl import stopping
 from agent_rl.errors import UsageError
 from agent_rl.model import BATCH, Architecture, Model, Variables, forward, output_embedding
 from agent_rl.training import packing
@@ -74,7 +75,8 @@ def score(
             values = score_pack(
                 model.variables, pack, np.float32(temperature), arch=model.architecture, dtype=model.dtype
             )
-            results.append((packed.origins, values))
+            results.append((packed.origins, values.block_until_ready()))
+            stopping.check()
             meter.count(model.architecture, packed.tokens, packed.targets, slots=packed.pack.tokens.size)
     return unpack(results, length)
 

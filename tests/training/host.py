@@ -53,6 +53,12 @@ def while_playing(*_):
         raise RuntimeError("the simulator is gone")
 
 
+@before(Arena, "_settle_reward")
+def while_scoring(*_):
+    if due("hang"):
+        time.sleep(3600)
+
+
 @before(Learner, "learn")
 def while_the_other_is_in_a_collective(*_):
     if due("raise_in_update"):
@@ -67,7 +73,7 @@ def show_bank(library):
 def main():
     # Gloo would listen on the machine's own address, and JAX has no setting for that.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    hosts.GRACE_SECONDS, locks.RENEW_SECONDS = 4.0, 0.5
+    hosts.GRACE_SECONDS, locks.RENEW_SECONDS = 8.0, 0.5
     if "heartbeat" in MISHAP:  # As a user may, with JAX's own SIGTERM handler left on.
         address = os.environ["AGENT_RL_COORDINATOR"]
         jax.distributed.initialize(

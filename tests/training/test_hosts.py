@@ -117,15 +117,15 @@ def test_a_pod_that_meets_every_mishap_ends_like_an_unbroken_one(config, unbroke
         return sorted(int(path.parent.name[-6:]) for path in tmp_path.glob("checkpoints/*/state.json"))
 
     # SIGTERM to one host, in a program that joined by itself and so has JAX's handler.
-    ended = pod.train(config, tmp_path, {"heartbeat": 100}, {"heartbeat": 100, "terminate": 1})
+    ended = pod.train(config, tmp_path, {"heartbeat": 100}, {"heartbeat": 100, "terminate": 2})
     assert (statuses(ended), saved()) == ([0, 0], [1]), ended
     assert "Stopped by SIGTERM at step 1" in ended[0].out
 
-    ended = pod.train(config, tmp_path, {"heartbeat": 8}, {"heartbeat": 8, "kill": 3})
+    ended = pod.train(config, tmp_path, {"heartbeat": 8}, {"heartbeat": 8, "kill": 4})
     assert ended[0].status != 0 and ended[1].status == -signal.SIGKILL, ended
     assert "died" in ended[0].err and saved() == [1, 2], ended
 
-    ended = pod.train(config, tmp_path, {"terminate": 3}, {"terminate": 3})
+    ended = pod.train(config, tmp_path, {"terminate": 4}, {"terminate": 4})
     assert (statuses(ended), saved()) == ([0, 0], [2, 3]), ended
 
     ended = pod.train(config, tmp_path, {}, {})
@@ -150,6 +150,14 @@ def test_when_one_host_fails_the_other_exits_and_says_why(config, tmp_path, mish
     ended = pod.train(config, tmp_path, *mishaps)
     assert all(statuses(ended)), ended
     assert message in ended[survivor].err, ended
+
+
+@pytest.mark.slow
+def test_when_one_host_fails_while_the_other_hangs_both_save_the_last_step(config, tmp_path):
+    ended = pod.train(config, tmp_path, {"hang": 2}, {"raise": 2})
+    assert statuses(ended) == [2, 1], ended
+    assert "Host 1 stopped: RuntimeError: the simulator is gone" in ended[0].err
+    assert (tmp_path / "checkpoints/skill_sd-000001/state.json").exists()
 
 
 @pytest.mark.slow

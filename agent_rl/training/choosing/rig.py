@@ -91,10 +91,13 @@ class Rig:
     ) -> list[Episode]:
         """Episodes with their costs and rewards. If `flawless`, an answer key stands in for the executor."""
         config, clock = self.config, Clock()
-        with self._executing(flawless) as executor:
-            episodes = self.world.arena.play(
-                jobs, Harness(executor, self.key, config.decision, cast), clock, spare
-            )
+
+        @contextlib.contextmanager
+        def policy() -> Iterator[Policy]:
+            with self._executing(flawless) as executor:
+                yield Harness(executor, self.key, config.decision, cast)
+
+        episodes = self.world.arena.play(jobs, policy, clock, spare)
         for episode in episodes:
             if not (
                 config.env.reward or episode.failed or (episode.capped and config.rollout.capped == "zero")
