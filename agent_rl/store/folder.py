@@ -36,7 +36,7 @@ def replace_log(path: epath.Path, rows: Iterable[Row]) -> None:
 
 
 def _place(row: Row) -> tuple[int, int]:
-    return Mark(row["stage"], row.get("trained_steps", row["step"])).order
+    return Mark(row["stage"], row["trained_steps" if "trained_steps" in row else "step"]).order
 
 
 def rows_until(path: epath.Path, mark: Mark) -> list[Row]:
@@ -51,7 +51,7 @@ def rows_until(path: epath.Path, mark: Mark) -> list[Row]:
 
 def replace_best(workdir: epath.Path, mark: Mark, best: dict[str, Any] | None) -> None:
     checkpoints = Checkpoints(workdir)
-    state = checkpoints.state(mark) | {"best": best}
+    state: dict[str, Any] = checkpoints.state(mark) | {"best": best}
     version, path = state.pop("format_version"), checkpoints.folder / str(mark) / "state.json"
     storage.write_document(path, state | {"crc32": _crc32(state)}, version)
 

@@ -8,7 +8,7 @@ import pytest
 import agent_rl
 from agent_rl import UsageError, presets
 from agent_rl.commands import main
-from agent_rl.store import folder, steering, storage
+from agent_rl.store import folder, forks, steering, storage
 from agent_rl.store.checkpoints import Checkpoints, Mark
 from agent_rl.training import study
 from agent_rl.training.display import Display
@@ -143,3 +143,18 @@ def test_a_flag_outweighs_what_the_preset_had_in_version_1(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "config": values}))
     assert folder.as_begun(new, tmp_path) == old
     assert folder.as_begun(new, tmp_path, ["optimizer.learning_rate"]) == new
+
+
+@pytest.mark.parametrize(("step", "rounds"), [(2, 1), (3, 2)])
+def test_a_fork_has_no_round_of_decisions_from_later_weights(tmp_path, step, rounds):
+    source, config = (
+        tmp_path / "run",
+        small.config(method="decision_sft", decision__round_steps=2, decision__threshold=0),
+    )
+    (source / "decisions").mkdir(parents=True)
+    for number in (1, 2):
+        (source / f"decisions/train-{number}.jsonl").touch()
+    values = json.loads(presets.load_config(config).to_json())
+    (source / "config.json").write_text(json.dumps({"format_version": 2, "config": values}))
+    forks.branch(storage.absolute(source), Mark("decision_sft", step), storage.absolute(tmp_path / "new"), {})
+    assert len(list(tmp_path.glob("new/decisions/*"))) == rounds
