@@ -21,6 +21,7 @@ import jax
 from jax._src import distributed  # The store has no public name.
 
 from agent_rl.errors import UsageError
+from agent_rl.text import printable
 
 GRACE_SECONDS = 15.0
 """How long a host may go on after another has failed, before its process is ended."""
@@ -224,5 +225,5 @@ def regroup(error: BaseException) -> None:
 def _end_process(message: str) -> NoReturn:
     """An ordinary exit would wait for the other hosts."""
     sys.stdout.flush()
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
     os._exit(1)

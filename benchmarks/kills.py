@@ -164,7 +164,7 @@ def left_behind(processes):
 
 
 def contents(workdir):
-    """Everything that a run leaves, but for its timings, its older checkpoints and pages made from its logs."""
+    """All that a run leaves, but for timings, older checkpoints and the pages made from its logs."""
     from agent_rl.training.models import load_model
 
     files = ["skills.json", "episodes/*", "checkpoints/{}-{:06d}/state.json".format(*last_logged(workdir))]

@@ -1,9 +1,10 @@
 """Tells an outage from episodes that fail by themselves, and waits it out."""
 
 import collections
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
@@ -54,10 +55,19 @@ class Patience:
             else:
                 return episodes
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What is played meanwhile does not displace training's tasks, which may need another service."""
+        before = self._controls
+        yield
+        self._controls = before or self._controls
+
     def _remember(self, worked: Sequence[Job]) -> None:
-        latest = {job.task.id: dataclasses.replace(job, hint="") for job in [*worked, *self._controls][::-1]}
-        order = dict.fromkeys(job.task.id for job in [*worked, *self._controls])
-        self._controls = [latest[task] for task in order][:_CONTROLS]
+        """The latest come first. Those of this attempt would work again, with the same weights and seeds."""
+        by_task: dict[str, Job] = {}
+        for job in [*worked, *self._controls]:
+            by_task.setdefault(job.task.id, job)
+        self._controls = [dataclasses.replace(job, hint="") for job in [*by_task.values()][:_CONTROLS]]
 
     def _outage(self, attempt: Attempt) -> str | None:
         """Its cause, if there is one."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from agent_rl.envs.faults import ContractError, EnvError, describe
 from agent_rl.envs.protocol import Start, Step
-from agent_rl.envs.results import checked_step
+from agent_rl.envs.results import checked_step, rounded
 from agent_rl.envs.runners import make_runner
 from agent_rl.episode import REFUSED, Action, Task
 from agent_rl.errors import UsageError
@@ -189,6 +189,7 @@ def _as_step(outcome: Any) -> Step:
     step = checked_step(Step(done=True, **fields), Action())
     completion = step.completion
     if completion is None:
-        completion = min(max(step.reward or 0.0, 0.0), 1.0) if step.success is None else float(step.success)
+        earned = min(max(rounded(step.reward or 0.0), 0.0), 1.0)
+        completion = earned if step.success is None else float(step.success)
     success = completion == 1 if step.success is None else step.success
     return Step("", True, step.reward, None, step.metrics, success, completion)

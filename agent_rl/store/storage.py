@@ -46,8 +46,8 @@ def writing(path: epath.Path) -> Iterator[None]:
             raise
         cure = "Check the bucket, its quota and" if is_remote(path) else "Free some space or mend"
         raise UsageError(
-            f"Cannot write {path}: {error}. {cure} the permissions; the same command then resumes from the "
-            "last checkpoint."
+            f"Cannot write {path}: {error}. {cure} the permissions, and give the same command again. A run "
+            "resumes from its last checkpoint."
         ) from error
 
 

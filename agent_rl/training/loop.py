@@ -33,7 +33,7 @@ class Loop:
         self.display, self.boards, self.saver = display, boards, Saver(parts, display, boards)
         self.best: dict[str, Any] | None = None
         """The stage's best validation so far."""
-        parts.world.arena.patience = Patience(self.config.env.outage_seconds, display.say)
+        parts.world.arena.patience = self.patience = Patience(self.config.env.outage_seconds, display.say)
 
     def run(self) -> list[Row]:
         try:
@@ -140,15 +140,17 @@ class Loop:
         rows = [row for row in self.folder.evals if (row["stage"], row["step"], row["split"]) == place]
         if not rows:
             temperatures = [self.config.eval.validation_temperature]
-            with self.showing("validation"):
+            with self.evaluating("validation"):
                 result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
             rows = self.record(result, mark, "validation")
         row = rows[-1]
         self.display.say(f"Validation at step {mark.step}: {score(row)}")
         return [-sys.float_info.max] if row["success"] is None else [row[key] for key in self.evaluator.ranks]
 
-    def showing(self, split: str) -> contextlib.AbstractContextManager:
-        return self.display.playing(split, self.parts.world.arena)
+    @contextlib.contextmanager
+    def evaluating(self, split: str) -> Iterator[None]:
+        with self.display.playing(split, self.parts.world.arena), self.patience.aside():
+            yield
 
     def needs_test(self, end: Mark) -> bool:
         return bool(
@@ -159,7 +161,7 @@ class Loop:
         for stage, play in self.evaluator.baselines().items():
             if self.needs_test(mark := Mark(stage, 0)):
                 self.display.say(f"Testing the {stage} alone.")
-                with self.showing("test"):
+                with self.evaluating("test"):
                     result = play("test", self.config.eval.temperatures)
                 self.display.tested(self.record(result, mark, "test", trained_steps=0))
 
@@ -174,7 +176,7 @@ class Loop:
         if chosen != end:
             trainable = self.checkpoints.restore(chosen, _abstract(self.learner.state))["trainable"]
         model, temperatures = self.learner.model(trainable), self.config.eval.temperatures
-        with self.showing("test"):
+        with self.evaluating("test"):
             result = self.evaluator.evaluate(model, chosen, "test", temperatures)
         self.display.tested(self.record(result, chosen, "test", trained_steps=end.step))
 
