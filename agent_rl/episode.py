@@ -26,8 +26,10 @@ def plain_message(message: Any) -> Message:
     roles = ("system", "developer", "user", "assistant", "tool")
     if not isinstance(message, dict) or message.get("role") not in roles:
         raise UsageError(f"A message must be an object whose role is one of {', '.join(roles)}.")
-    if message.get("function_call") or message.get("audio"):
-        raise UsageError("A message cannot have function_call or audio. Use tool_calls, and text.")
+    if message.get("audio") and not message.get("content"):
+        raise UsageError("A message cannot be only audio. Put its text in content.")
+    if message.get("function_call") and not message.get("tool_calls"):  # The older form of one call.
+        message = {**message, "tool_calls": [{"function": message["function_call"]}]}
     if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
         message = {**message, "reasoning_content": message["reasoning"]}  # vLLM's name for it.
     content = message.get("content") or message.get("refusal") or ""

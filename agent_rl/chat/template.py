@@ -83,9 +83,11 @@ class Template:
                 shaped = with_listing(shaped, self._codec.escape(syntax.listing()))
         elif syntax.results_need_calls:
             shaped = results_as_user(shaped, keep=lambda asker: "tool_calls" in asker)
-        if self._alternates:
+        listed = self._codec.escape(tools) if self._native else ()
+        late_system = any(message["role"] == "system" for message in shaped[1:])
+        if self._alternates or (late_system and not self._try(shaped, listed)):
             shaped = alternating(shaped, self._has_system, self._empty_reply)
-        return self._render(shaped, self._codec.escape(tools) if self._native else ())
+        return self._render(shaped, listed)
 
     def reply(self, message: Message, tools: Sequence[Tool]) -> str:
         """What the model would write for an assistant message, without the end marker."""

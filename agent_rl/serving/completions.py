@@ -11,6 +11,9 @@ from agent_rl.serving.protocol import ApiError, Reply, event, unsupported
 
 MAX_SAMPLES = 128
 
+_COUNTS = range(1, MAX_SAMPLES + 1)
+_NUMBERS = (int, float, bool)
+"""Clients write 1.0 for 1, and 0 for false."""
 _KNOWN = (
     "messages", "parallel_tool_calls", "stop", "max_tokens", "max_completion_tokens", "n", "logprobs",
     "reasoning_effort", "verbosity", "prediction", *OPENAI_LABELS,
@@ -46,8 +49,10 @@ class Completion:
             stop=fields.stops("stop"),
             max_tokens=limits[0] or limits[1],
             parallel_calls=fields.flag("parallel_tool_calls", True),
-            samples=fields.read("n", (int,), f"from 1 to {MAX_SAMPLES}", 1, lambda n: 1 <= n <= MAX_SAMPLES),
-            logprobs=fields.flag("logprobs"),
+            samples=int(fields.read("n", _NUMBERS, f"from 1 to {MAX_SAMPLES}", 1, _COUNTS.__contains__)),
+            logprobs=bool(
+                fields.read("logprobs", _NUMBERS, "true or false", False, (False, True).__contains__)
+            ),
         )
         fields.hint("verbosity", "medium")
         self._stream_usage = fields.read("stream_options", (dict,), "an object", {}).get("include_usage")
@@ -102,7 +107,8 @@ class Completion:
 
 
 def _tool(tool: Any) -> Tool:
-    check_function(tool, "function")
+    if not tool.get("function"):
+        check_function(tool, "function")
     return tool
 
 

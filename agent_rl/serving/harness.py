@@ -20,15 +20,15 @@ from agent_rl.envs.runners import make_runner
 from agent_rl.episode import REFUSED, Action, Task
 from agent_rl.errors import UsageError
 from agent_rl.serving.fields import warn_unmet
-from agent_rl.serving.protocol import ApiError, ChatRequest, Reply, unsupported
+from agent_rl.serving.protocol import NO_THREAD, ApiError, ChatRequest, Reply, unsupported
 
 if TYPE_CHECKING:
     from agent_rl.serving.server import Call, Server
 
 _CHECKED_TASKS = 3
 _OUTCOME_KEYS = ("reward", "success", "completion", "metrics")
-_OWN_DOING = ("turn_cap", "context_length_exceeded", "no_tool_call")
-"""The refusals that follow from what the model wrote, and not from how the harness asks."""
+_UNCOUNTED = ("turn_cap", "context_length_exceeded", "no_tool_call", NO_THREAD)
+"""The refusals that follow from what the model wrote, or from which a client recovers by itself."""
 _MAX_CAUSES = 8
 _OVER = ApiError("This episode is over.", 410, "episode_over")
 _starting = threading.Lock()
@@ -114,10 +114,10 @@ class Relay:
         """
         assert self._call
         call, self._call = self._call, None
-        if isinstance(answer, Reply):
-            self._answered.append((call.request, answer))
-        elif answer.code not in _OWN_DOING:
+        if isinstance(answer, ApiError):
             self._count(answer)
+        elif not call.request.count_only:
+            self._answered.append((call.request, answer))
         call.send(answer)
         return self._next()
 
@@ -143,6 +143,8 @@ class Relay:
             call.send(_OVER) if self._closed else self._events.put(call)
 
     def _count(self, refusal: ApiError) -> None:
+        if refusal.code in _UNCOUNTED:
+            return
         cause = re.sub(r"\[\d+\]|[^\w.]", "", refusal.param or refusal.code, flags=re.ASCII)[:40]
         with self._lock:
             self._refused[

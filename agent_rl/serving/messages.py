@@ -9,13 +9,13 @@ from typing import Any
 from agent_rl.episode import Action, Message, Tool
 from agent_rl.serving.blocks import Block, BlockStream, blocks_of
 from agent_rl.serving.fields import Fields, check_function, function_tool, message, reading, text_of
-from agent_rl.serving.protocol import ApiError, Reply, event, unsupported
+from agent_rl.serving.protocol import NO_THREAD, ApiError, Reply, event, unsupported
 
 _MALFORMED = "INVALID_JSON"
 """A call's input must be an object, so a malformed call travels as its text under this key."""
 _SIGNATURE = "unsigned"
 _KNOWN = (
-    "messages", "system", "max_tokens", "stop_sequences", "thinking", "output_config",
+    "messages", "system", "max_tokens", "stop_sequences", "thinking", "output_config", "thread",
     "metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics",
 )  # fmt: skip
 _NEUTRAL: dict[str, list] = {
@@ -58,7 +58,8 @@ _DELTAS = {
 def error_body(error: ApiError) -> dict[str, Any]:
     """Anthropic's shape has no `code` or `param`. They are added, for a harness to tell the caps apart."""
     kind = _ERRORS.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {**error.body()["error"], "type": kind}}
+    more = {"type": kind, "details": {"error_code": error.code}}
+    return {"type": "error", "error": error.body()["error"] | more}
 
 
 class Messages:
@@ -66,6 +67,9 @@ class Messages:
 
     def __init__(self, body: bytes, model: str, count_only: bool = False):
         fields = Fields.of_body(body, _KNOWN, _NEUTRAL)
+        thread = fields.inner("thread", ("type", "previous_message_id"))
+        if thread.values not in ({}, {"type": "create"}):
+            raise ApiError("No thread is kept. Send the whole conversation.", 404, NO_THREAD, "thread")
         choice = fields.inner("tool_choice", ("type", "name", "disable_parallel_tool_use"))
         thinking = fields.inner("thinking", ("type", "budget_tokens", "display"))
         mode = thinking.read(
@@ -165,11 +169,14 @@ def _read(role: str, content: Any) -> list[Message]:
         thought = "\n".join(block["thinking"] for block in found["thinking"])
         calls = list(map(_call, found["tool_use"]))
         return [message(role, text_of(rest, "text"), reasoning_content=thought, tool_calls=calls)]
-    results = [
-        message("tool", text_of(block.get("content"), "text"), tool_call_id=block["tool_use_id"])
-        for block in found.get("tool_result", ())
-    ]
+    results = list(map(_result, found.get("tool_result", ())))
     return [*results, message(role, text_of(rest, "text"))] if rest or not results else results
+
+
+def _result(block: dict[str, Any]) -> Message:
+    """A failure's text stays as logs have it. One without any must not look like a success."""
+    text = text_of(block.get("content"), "text") or ("Error" if block.get("is_error") else "")
+    return message("tool", text, tool_call_id=block["tool_use_id"])
 
 
 def _call(block: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from agent_rl.episode import Action, Message, Tool
 
 MAX_REQUEST_BYTES = 4 * 2**20
+NO_THREAD = "thread_not_found"
+"""The code at which Anthropic's client sends the whole conversation again, unseen by its caller."""
 
 
 @dataclasses.dataclass

@@ -144,3 +144,41 @@ def test_a_cap_is_an_outcome(play):
         False,
         False,
     ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tool_runner_trains_in_one_segment_without_refusals(play, stream):
+    @anthropic.beta_tool
+    def look(a: int):
+        """Looks."""
+        return [{"type": "text", "text": f"seen {6 // a}"}]
+
+    def run(task, base_url):
+        runner = connect(base_url).beta.messages.tool_runner(**ASK, tools=[look], stream=stream)
+        return runner.until_done().content[0].text == "Done."
+
+    (episode,), sampler = play(run, ["look(2)", "look(0)", "look(3)", "Done."])
+    first, failed, last = (message["content"] for message in episode.messages if message["role"] == "tool")
+    assert (first, last) == ("seen 3", "seen 2") and "ZeroDivisionError" in failed
+    assert episode.success and episode.metrics == {}
+    assert [turn.starts_segment for turn in episode.turns] == [True, False, False, False]
+    assert_trained_as_sampled(episode, sampler.requests)
+
+
+def test_a_thread_gives_the_model_the_whole_conversation(serve, chat):
+    served, sampler = serve()
+    thread = connect(served.base_url).beta.messages.thread(model="any", max_tokens=64)
+    for text in ("first", "second", "third"):
+        thread.send({"role": "user", "content": text})
+    prompt = chat.decode(sampler.requests[-1].ids)
+    assert len(sampler.requests) == 3 and "first" in prompt and prompt.count("hello there") == 2
+
+
+def test_a_failure_without_text_does_not_look_like_a_success(serve, chat):
+    served, sampler = serve()
+    for failed in (False, True):
+        result = {"type": "tool_result", "tool_use_id": "a", "is_error": failed}
+        connect(served.base_url).messages.create(
+            **ASK | {"messages": [{"role": "user", "content": [result]}]}
+        )
+    assert ["Error" in chat.decode(request.ids) for request in sampler.requests] == [False, True]

@@ -175,3 +175,27 @@ def test_no_damage_to_a_request_gives_a_server_error(serve, caplog, path):
         outer[key] = rng.choice([None, 5, -1.5, True, "", "x", [], [5], {}, {"x": []}, 10**30])
         statuses.add(post(client, body, path)[0])
     assert statuses == {200, 400} and "Traceback" not in caplog.text
+
+
+def test_loose_spellings_mean_the_same(serve):
+    client, sampler = serve()
+    function = {"name": "look", "arguments": '{"a": 1}'}
+    plain = {"role": "assistant", "content": "So.", "tool_calls": [{"id": "a", "function": function}]}
+    for reply, change in [
+        (plain, {}),
+        (plain, {"n": 1.0, "logprobs": 0, "tools": [tool("look") | {"type": "tool"}]}),
+        (plain | {"function_call": function, "audio": {"id": "a"}}, {}),
+        ({"role": "assistant", "content": "So.", "function_call": function}, {}),
+    ]:
+        status, body = post(client, {"messages": [HI, reply, HI], "tools": [tool("look")]} | change)
+        assert status == 200 and [choice["logprobs"] for choice in body["choices"]] == [None]
+    assert [request.ids for request in sampler.requests] == [sampler.requests[0].ids] * 4
+
+
+@pytest.mark.parametrize("family", ["mistral_v2", "mistral_medium_3_5"])
+def test_a_late_system_message_reaches_a_template_that_refuses_one(serve, chat_of, family):
+    client, sampler = serve(family=family, max_tokens=4096)
+    items = [HI, {"role": "assistant", "content": "So."}, {"role": "developer", "content": "Hurry."}, HI]
+    client.responses.create(model="any", instructions="Be brief.", input=items)
+    prompt = chat_of(family).decode(sampler.requests[0].ids)
+    assert "Be brief." in prompt and "Hurry.\n\nhi" in prompt

@@ -30,7 +30,7 @@ def test_bad_requests_are_named_and_the_server_goes_on(serve):
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "unsupported_parameter", "tools"),
         ({"tool_choice": {"type": "function", "function": {"name": "a"}}}, "invalid_value", "tool_choice"),
         (
-            {"messages": [{"role": "assistant", "function_call": {"name": "a"}}]},
+            {"messages": [{"role": "assistant", "audio": {"id": "a"}}]},
             "invalid_value",
             "messages[0]",
         ),
