@@ -1,8 +1,10 @@
 """Reads a tool's JSON Schema into the plain form that chat templates and the tool listing can show."""
 
+import functools
 import json
+import logging
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from agent_rl.episode import Tool
@@ -20,10 +22,6 @@ _NESTED = _LISTED | {
 _ON = (True, "true", "True")
 _SWITCHES = (*_ON, False, "false", "False")
 _NOTES = frozenset({"title", "description", "default", "examples"})
-_SHAPES: dict[str, Any] = {
-    "type": (str, list), "description": str, "enum": list, "required": list, "$ref": str,
-    **dict.fromkeys(_NAMED, dict), **dict.fromkeys(_LISTED, list),
-}  # fmt: skip
 _TYPES = {
     str: "string", int: "integer", float: "number", bool: "boolean",
     list: "array", dict: "object", type(None): "null",
@@ -44,38 +42,57 @@ def plain_tool(tool: Any) -> Tool:
         if value is not None
     }
     name = function.get("name")
-    if not name or not isinstance(name, str):
+    if not isinstance(name, str):
         raise ValueError("a tool has no name")
     try:
-        if not isinstance(function.get("description", ""), str):
-            raise ValueError("its description is not text")
-        if "parameters" in function:
-            function["parameters"] = plain_schema(_parameters(function["parameters"]))
+        if "parameters" in function and (schema := _parameters(function["parameters"])) is not None:
+            function["parameters"] = plain_schema(schema, name)
     except ValueError as error:
         raise ValueError(f"the tool {name!r:.80} cannot be read: {error}") from None
     return {key: value for key, value in tool.items() if value is not None} | {"function": function}
 
 
-def plain_schema(schema: dict[str, Any]) -> dict[str, Any]:
+def plain_schema(schema: dict[str, Any], tool: str) -> dict[str, Any]:
     """`schema` without references, `allOf`, Arrow's nulls, or draft 3's `"required": true`.
 
-    Where a schema contains itself, the inner one keeps only its type.
+    Where a schema contains itself, the inner one keeps only its type. A reference that cannot be followed,
+    and a keyword with a value of the wrong kind, stay as they were written.
     """
+    reader = _Reader(tool)
     try:
-        return _Reader().read(schema, (schema,), (id(schema),))
+        plain = reader.read(schema, (schema,), (id(schema),))
     except RecursionError:
         raise ValueError("its schema is nested too deeply") from None
+    # A model may still tell which definition such a reference means.
+    return plain | {key: schema[key] for key in _DEFINITIONS if reader.unresolved and schema.get(key)}
+
+
+def parameters_of(function: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain function's schema. It is empty if a log gave something else in its place."""
+    return function["parameters"] if isinstance(function.get("parameters"), dict) else {}
+
+
+def properties_of(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema's properties. It has none if the keyword holds anything but an object."""
+    return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+
+
+def members(schema: Mapping[str, Any], key: str) -> Collection[Any]:
+    """What a keyword such as `enum` or `required` lists. A number or a boolean lists nothing."""
+    return schema[key] if isinstance(schema.get(key), Collection) else ()
 
 
 def types_of(schema: Any) -> set[str]:
     """The JSON types that a plain schema names. None at all means that any value fits."""
     if not isinstance(schema, Mapping):
         return set()
-    if "const" in schema or schema.get("enum"):
-        return {type_name(value) for value in schema.get("enum") or [schema["const"]]}
-    kinds = schema.get("type") or []
-    kinds = {kinds} if isinstance(kinds, str) else set(kinds)
-    options = [types_of(option) for option in schema.get("anyOf") or schema.get("oneOf") or ()]
+    if isinstance(schema.get("enum"), list) and schema["enum"]:
+        return set(map(type_name, schema["enum"]))
+    if "const" in schema:
+        return {type_name(schema["const"])}
+    named = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    kinds = {kind for kind in named if isinstance(kind, str) and kind}
+    options = [types_of(option) for option in members(schema, "anyOf") or members(schema, "oneOf")]
     if not kinds and all(options):
         kinds = kinds.union(*options)
     return kinds | {"null"} if kinds and schema.get("nullable") else kinds
@@ -97,7 +114,7 @@ def _object(value: Any, subject: str) -> dict[str, Any]:
     return value
 
 
-def _parameters(value: Any) -> dict[str, Any]:
+def _parameters(value: Any) -> dict[str, Any] | None:
     """The schema of a function's arguments. Some data sets give only its properties, or a list of them."""
     if isinstance(value, list) and all(
         isinstance(one, dict) and isinstance(one.get("name"), str) for one in value
@@ -110,7 +127,10 @@ def _parameters(value: Any) -> dict[str, Any]:
             if value
             else {}
         )
-    schema = _object(value or {}, '"parameters"')
+    try:
+        schema = _object(value or {}, '"parameters"')
+    except ValueError:
+        return None
     given = {key: field for key, field in schema.items() if field is not None}
     is_schema = given.keys() & {"properties", "additionalProperties", "patternProperties", *_DEFINITIONS}
     if given and not is_schema and all(isinstance(field, dict) for field in given.values()):
@@ -119,8 +139,9 @@ def _parameters(value: Any) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, tool: str) -> None:
+        self._tool, self._count = tool, 0
+        self.unresolved = False
 
     def read(self, schema: Any, scopes: tuple[Any, ...], inside: tuple[int, ...]) -> Any:
         """`scopes` are where a reference may start, and `inside` the targets that are being expanded."""
@@ -141,21 +162,20 @@ class _Reader:
                 value = value.lower()
             if key in _NAMED and value == []:  # As PHP and Lua write an empty object.
                 value = {}
-            if key in _SHAPES and not _fits(key, value):
-                raise ValueError(f'"{key}" cannot be {value!r:.60}')
-            if key in _NAMED:
+            if key in _NAMED and isinstance(value, dict):
                 value = {k: self.read(one, scopes, inside) for k, one in value.items() if one is not None}
             elif key in _NESTED:
                 value = self.read(value, scopes, inside)
             elif key == "discriminator" and isinstance(value, dict):  # Its mapping names the definitions.
                 value = {name: one for name, one in value.items() if name != "mapping"}
             plain[key] = value
-        fields = schema["properties"].items() if plain.get("properties") else ()
+        fields = properties_of(schema).items()
         if names := [name for name, one in fields if isinstance(one, dict) and one.get("required") in _ON]:
             plain = _both(plain, {"required": names})
-        parts = plain.pop("allOf", [])
-        if "$ref" in plain:
-            parts.insert(0, self._follow(plain.pop("$ref"), scopes, inside))
+        parts = plain.pop("allOf") if isinstance(plain.get("allOf"), list) else []
+        if "$ref" in plain and (target := self._follow(str(plain["$ref"]), scopes, inside)) is not None:
+            del plain["$ref"]
+            parts.insert(0, target)
         if parts:
             merged: dict[str, Any] = {}
             for part in [*parts, plain]:
@@ -176,13 +196,17 @@ class _Reader:
                 return self.read({"type": target.get("type")}, scopes, inside)
             if isinstance(target, dict | bool):
                 return self.read(target, scopes, (*inside, id(target)))
-        raise ValueError(f"the reference {reference!r:.80} names nothing in its schema")
+        self.unresolved = True
+        _warn_once(
+            f"The reference {reference!r:.200} of the tool {self._tool!r:.80} names nothing in its schema, "
+            "so the model is not shown what it stands for. Put the definition under $defs."
+        )
+        return None
 
 
-def _fits(key: str, value: Any) -> bool:
-    if key in ("type", "required") and isinstance(value, list):
-        return all(isinstance(name, str) for name in value)
-    return isinstance(value, _SHAPES[key])
+@functools.lru_cache(maxsize=10_000)
+def _warn_once(text: str) -> None:
+    logging.getLogger(__name__).warning("%s", text)
 
 
 def _without_padding(schema: dict[str, Any]) -> dict[str, Any]:
@@ -203,15 +227,19 @@ def _both(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
             both[key] = old
         elif old == value or key in _NOTES:
             both[key] = value
-        elif key == "required":
+        elif key == "required" and _are_names(old) and _are_names(value):
             both[key] = list(dict.fromkeys(old + value))
-        elif key == "properties":
+        elif key == "properties" and isinstance(old, dict) and isinstance(value, dict):
             both[key] = old | value
             for name in old.keys() & value.keys():
                 if isinstance(old[name], dict) and isinstance(value[name], dict):
                     both[key][name] = _both(old[name], value[name])
-        elif key == "enum":
+        elif key == "enum" and isinstance(old, list) and isinstance(value, list):
             both[key] = [option for option in old if option in value]
         else:  # Two limits of one kind. Both hold.
-            both["allOf"] = [*both.get("allOf", ()), {key: value}]
+            both["allOf"] = [*members(both, "allOf"), {key: value}]
     return both
+
+
+def _are_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)

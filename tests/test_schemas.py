@@ -8,6 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_rl.chat.compact import Compact
+from agent_rl.chat.xml_calls import Xml
+from agent_rl.config import DecisionConfig
+from agent_rl.data.logs import arrow
+from agent_rl.decisions.menu import Menu
 from agent_rl.schemas import plain_tool
 
 TEXT, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
@@ -113,18 +117,37 @@ DOUBLING = {str(n): fields(**dict.fromkeys("ab", {"$ref": f"#/$defs/{n + 1}"})) 
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ("{cut", "not valid JSON"),
-        (7, "must be an object"),
-        (fields(a={"$ref": "#/$defs/Gone"}), "names nothing"),
-        (fields(a={"$ref": "other.json#/a"}), "names nothing"),
-        (fields(a=TEXT) | {"required": "a"}, "\"required\" cannot be 'a'"),
-        (fields(a={"type": [TEXT]}), '"type" cannot be'),
         ({"$ref": "#/$defs/0", "$defs": DOUBLING | {"40": TEXT}}, "more than 20,000 parts"),
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(schema, cause):
     with pytest.raises(ValueError, match=f"the tool 'f' cannot be read: .*{cause}"):
         plain_tool(tool(schema))
+
+
+@pytest.mark.parametrize(
+    ("schema", "listed"),
+    [
+        (fields(a={"$ref": "#/components/schemas/P", "description": "P."}), "a?: any (P.)"),
+        (fields(a={"$ref": "other.json#/a"}) | {"$defs": {"a": TEXT}}, "a?: any"),
+        (fields(a=TEXT) | {"required": "a"}, "a"),
+        ("{cut", ""),
+        (7, ""),
+        (fields(a={"type": ["string", None]}, b={"type": 5}), "a?: str|None, b?: 5"),
+        (fields(a={"allOf": TEXT}, b=TEXT | {"properties": ["x"]}), "a?: any, b?"),
+    ],
+)
+def test_what_cannot_be_understood_stays_as_it_was_written(schema, listed):
+    plain = plain_tool(tool(schema))
+    assert json.dumps(plain) == json.dumps(tool(schema))
+    assert Compact([plain]).listing() == f"Tools:\nf({listed})"
+
+
+def test_a_dangling_reference_is_named_once_for_each_tool(caplog):
+    for name in ("first", "first", "second"):
+        plain_tool({"name": name, "parameters": fields(a={"$ref": "#/lost"}, b={"$ref": "#/lost"})})
+    first, second = caplog.messages
+    assert "'#/lost' of the tool 'first'" in first and "'second'" in second
 
 
 KEYS = [
@@ -151,10 +174,16 @@ JUNK = st.recursive(
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(JUNK)
-def test_any_schema_is_refused_or_can_be_listed(schema):
-    try:
-        plain = plain_tool(tool(fields(a=schema)))
-    except ValueError as error:
-        assert "the tool 'f'" in str(error)
-    else:
-        assert Compact([plain]).listing().startswith("Tools:\nf(" if schema is None else "Tools:\nf(a")
+def test_any_schema_can_be_listed_called_and_asked_about(schema):
+    call = "<function=f><parameter=a>1</parameter></function>"
+    for parameters in (
+        schema,
+        fields(a=schema),
+        fields(a=TEXT) | (schema if isinstance(schema, dict) else {}),
+    ):
+        tools = [plain_tool(plain_tool(tool(parameters)))]
+        assert Compact(tools).listing().startswith("Tools:\nf(")
+        assert Xml(tools).parse(call)[1][0].arguments["a"] in (1, "1")
+        menu = Menu([], tools, DecisionConfig())
+        assert all(menu.argument("f", name, {}).values for name in menu.parameters("f"))
+        assert "a" in arrow.arguments({"a": {"a": None}}, tools[0]["function"].get("parameters"), True)

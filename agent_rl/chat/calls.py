@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agent_rl.episode import Action, Tool, ToolCall
+from agent_rl.schemas import parameters_of, properties_of
 
 MAX_CALL_CHARACTERS = 100_000
 _DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks in strings.
@@ -29,8 +30,7 @@ class Syntax(abc.ABC):
     def __init__(self, tools: Sequence[Tool] = ()):
         self._functions = [tool.get("function", tool) for tool in tools]
         self._parameters: dict[str, dict[str, Any]] = {
-            function["name"]: (function.get("parameters") or {}).get("properties") or {}
-            for function in self._functions
+            function["name"]: properties_of(parameters_of(function)) for function in self._functions
         }
 
     @abc.abstractmethod

@@ -10,6 +10,7 @@ from typing import Any
 from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, find, plain_json
 from agent_rl.chat.messages import shown_tools, text_of
 from agent_rl.episode import Action, Message, Tool, ToolCall
+from agent_rl.schemas import members, parameters_of, properties_of
 
 _WORD = r"[\w.$-]+"
 _STRING = "|".join(rf"{quote}(?:\\.|.)*?(?:{quote}|$)" for quote in ('"""', "'''", '"', "'"))
@@ -27,7 +28,7 @@ class Compact(Syntax):
         """The tools, for the system message."""
         lines = ["Tools:"]
         for function in self._functions:
-            line = f"{function['name']}({_fields(function.get('parameters') or {})})"
+            line = f"{function['name']}({_fields(parameters_of(function))})"
             description = _description(function)
             lines.append(f"{line}: {description}" if description else line)
         return "\n".join(lines)
@@ -111,13 +112,13 @@ def _key(name: str) -> str:
 
 
 def _description(schema: Mapping[str, Any]) -> str:
-    return " ".join((schema.get("description") or "").split())
+    return " ".join(str(schema.get("description") or "").split())
 
 
 def _fields(schema: Mapping[str, Any]) -> str:
     fields = []
-    for name, field in (schema.get("properties") or {}).items():
-        text = _key(name) + ("" if name in (schema.get("required") or ()) else "?")
+    for name, field in properties_of(schema).items():
+        text = _key(name) + ("" if name in members(schema, "required") else "?")
         if (kind := _type(field)) != "str":
             text += f": {kind}"
         if isinstance(field, Mapping) and (description := _description(field)):
@@ -130,8 +131,8 @@ def _type(schema: Any) -> str:
     if not isinstance(schema, Mapping):
         return "any"
     if "enum" in schema or "const" in schema:
-        return "|".join(map(_literal, schema.get("enum") or [schema.get("const")]))
-    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return "|".join(map(_literal, members(schema, "enum") or [schema.get("const")]))
+    if options := members(schema, "anyOf") or members(schema, "oneOf"):
         return "|".join(map(_type, options))
     kind = schema.get("type", "object" if schema.get("properties") else "any")
     if isinstance(kind, list):
@@ -141,4 +142,4 @@ def _type(schema: Any) -> str:
         return f"[{', '.join(map(_type, items)) if isinstance(items, list) else _type(items)}]"
     if kind == "object" and schema.get("properties"):
         return f"{{{_fields(schema)}}}"
-    return _TYPE_NAMES.get(kind) or str(kind)
+    return _TYPE_NAMES.get(str(kind)) or str(kind)

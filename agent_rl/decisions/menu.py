@@ -9,6 +9,7 @@ from typing import Any
 
 from agent_rl.config import DecisionConfig
 from agent_rl.episode import Action, Message, Tool, ToolCall
+from agent_rl.schemas import members, parameters_of, properties_of
 
 WHICH_TOOL = "Which tool?"
 
@@ -86,7 +87,9 @@ def state_text(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
     """
     functions = (tool["function"] for tool in tools)
     lines = [
-        f"Tool {f['name']}: {' '.join(f['description'].split())}" for f in functions if f.get("description")
+        f"Tool {f['name']}: {' '.join(str(f['description']).split())}"
+        for f in functions
+        if f.get("description")
     ]
     for message in messages:
         action = Action.from_message(message)
@@ -100,7 +103,7 @@ class Menu:
 
     def __init__(self, messages: Sequence[Message], tools: Sequence[Tool], config: DecisionConfig):
         self.messages, self.state = messages, state_text(messages, tools)
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._schemas = {tool["function"]["name"]: parameters_of(tool["function"]) for tool in tools}
         texts = (message.get("content") or "" for message in messages if message["role"] != "assistant")
         patterns = (config.spans,) if config.spans else _SPANS
         spans = [span for text in texts for span in _spans(text, patterns)]
@@ -110,12 +113,12 @@ class Menu:
         return Question(_with_specials({name: name for name in self._schemas}, Special.FINISH))
 
     def parameters(self, tool: str) -> list[str]:
-        return list(self._schemas.get(tool, {}).get("properties") or ())
+        return list(properties_of(self._schemas.get(tool, {})))
 
     def argument(self, tool: str, name: str, earlier: Mapping[str, Any]) -> Question:
         schema = self._schemas[tool]
         values = {spelled(value): value for value in self._values(schema["properties"][name])}
-        optional = () if name in (schema.get("required") or ()) else (Special.OMIT,)
+        optional = () if name in members(schema, "required") else (Special.OMIT,)
         return Question(_with_specials(values, *optional, Special.OTHER), tool, name, dict(earlier))
 
     def path(self, action: Action) -> list[Question]:
@@ -147,11 +150,11 @@ class Menu:
     def _values(self, schema: Any) -> list[Any]:
         schema = schema if isinstance(schema, Mapping) else {}
         if "enum" in schema or "const" in schema:
-            return list(schema.get("enum") or [schema.get("const")])
+            return list(members(schema, "enum") or [schema.get("const")])
         kind = schema.get("type", "string")
         branches = [{"type": one} for one in kind] if isinstance(kind, list) else ()
-        if branches := branches or schema.get("anyOf") or schema.get("oneOf"):
-            return [value for branch in branches for value in self._values(branch)]
+        if options := branches or members(schema, "anyOf") or members(schema, "oneOf"):
+            return [value for branch in options for value in self._values(branch)]
         if kind in ("integer", "number"):
             number = r"-?[0-9]{1,18}" + r"(\.[0-9]{1,18})?" * (kind == "number")
             return [float(s) if "." in s else int(s) for s in self._spans if re.fullmatch(number, s)]

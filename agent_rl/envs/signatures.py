@@ -99,7 +99,7 @@ class Signature:
         if self._hints[parameter.name] is None:
             raise UsageError(f"{subject} needs a type hint, such as str.")
         try:
-            schema = _untitled(plain_schema(self._adapter(parameter.name).json_schema()))
+            schema = _untitled(plain_schema(self._adapter(parameter.name).json_schema(), self.name))
         except (pydantic.PydanticUserError, ValueError) as error:
             raise UsageError(
                 f"{subject} has a type that an agent cannot write. Use str, int, float, bool, Literal or "

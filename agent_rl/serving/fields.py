@@ -105,6 +105,8 @@ class Fields:
         for entry in self.read("tools", (list,), "a list", []):
             with reading("tools"):
                 tools.append(plain_tool(as_tool(entry)))
+                if not isinstance(tools[-1]["function"].get("parameters", {}), dict):
+                    raise ValueError("a tool's parameters must be an object")
             if entry.get("strict") or tools[-1]["function"].get("strict"):
                 warn_unmet("a tool's strict", "calls are the model's own, and may depart from their schema")
         names = [tool["function"]["name"] for tool in tools]

@@ -7,6 +7,7 @@ import re
 from agent_rl.analysis.loops import find_loops
 from agent_rl.config import Config
 from agent_rl.episode import Action, End, Episode, Message
+from agent_rl.schemas import parameters_of, properties_of
 from agent_rl.skills.skill import FIELDS
 from agent_rl.text import shortened
 
@@ -46,9 +47,7 @@ def request(episode: Episode, config: Config, chars: int = TRANSCRIPT_CHARS) -> 
     lines = []
     if episode.tools:
         functions = (tool["function"] for tool in episode.tools)
-        names = (
-            f"{f['name']}({', '.join((f.get('parameters') or {}).get('properties', ()))})" for f in functions
-        )
+        names = (f"{f['name']}({', '.join(properties_of(parameters_of(f)))})" for f in functions)
         lines.append(f"[tools] {', '.join(names)}")
     for message in episode.messages:
         action = Action.from_message(message)

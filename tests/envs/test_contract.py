@@ -10,7 +10,7 @@ from agent_rl.envs import check, registry, tool_env
 
 OPENING = Start([{"role": "user", "content": "Go."}])
 TOOL = {"type": "function", "function": {"name": "look"}}
-DANGLING = {"type": "function", "function": {"name": "look", "parameters": {"$ref": "#/x"}}}
+HUGE = {"type": "function", "function": {"name": "look", "parameters": {"anyOf": [{}] * 20_000}}}
 
 
 def make(reset=lambda task: OPENING, step=lambda task, action: Step("Yes."), **methods):
@@ -43,7 +43,7 @@ def test_a_sound_environment_passes_in_silence(caplog):
         (Start([{"role": "user", "content": 3}]), "a message must be"),
         (Start(OPENING.messages, [print]), "a tool must be"),
         (Start([{"role": "user", "content": "Go.", "x": {1}}]), "only JSON values"),
-        (Start(OPENING.messages, [DANGLING]), "'look' cannot be read: the reference '#/x' names nothing"),
+        (Start(OPENING.messages, [HUGE]), "'look' cannot be read: its schema has more than 20,000 parts"),
     ],
 )
 def test_a_wrong_opening_is_named(start, message):

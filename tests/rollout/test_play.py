@@ -63,16 +63,17 @@ def test_a_raising_or_hanging_environment_is_named_and_harms_no_other():
     assert "the database is down" in broken.error and broken.failed and hung.failed
 
 
-def test_a_schema_is_read_or_fails_only_its_own_episode():
+def test_a_schema_is_read_as_far_as_it_can_be():
     class Tooled(Scripted):
         def reset(self, task):
             field = {"$ref": "#/x"} if task.id == "t1" else {"type": "string", "required": True}
             function = {"name": "look", "parameters": {"properties": {"at": field}}}
             return Start(super().reset(task).messages, [{"type": "function", "function": function}])
 
-    fine, broken = play([{"done": True}], [{"done": True}], env=Tooled)
+    fine, dangling = play([{"done": True}], [{"done": True}], env=Tooled)
     assert fine.end == "done" and fine.tools[0]["function"]["parameters"]["required"] == ["at"]
-    assert broken.end == "env_error" and "the reference '#/x' names nothing" in broken.error
+    assert dangling.end == "done"
+    assert dangling.tools[0]["function"]["parameters"] == {"properties": {"at": {"$ref": "#/x"}}}
 
 
 def test_if_every_episode_fails_the_cause_is_given():

@@ -85,10 +85,10 @@ def test_reasoning_that_the_template_drops_is_warned_of(taught, tmp_path, caplog
 
 
 def test_an_unreadable_schema_costs_only_its_episode(taught, tmp_path, caplog):
-    tools = [tool("f", a={"$ref": "#/$defs/Gone"})]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"anyOf": [{}] * 20_000}}}]
     bad = Episode(Task("bad"), messages=[user("Hi"), assistant("No.")], tools=tools, turns=[Turn()])
     assert taught("tiny", **written(tmp_path, bad.to_record(), HENS))[1] == "Six.<|end|>"
-    assert "names nothing" in caplog.text
+    assert "more than 20,000 parts" in caplog.text
 
 
 class Nested(small.Letters):

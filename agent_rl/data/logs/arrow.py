@@ -35,12 +35,12 @@ def arguments(value: Any, schema: Any, padded: bool) -> Any:
         return int(value) if schemas.types_of(schema) - {"null"} == {"integer"} else value
     if not isinstance(value, dict):
         return value
-    fields = schema.get("properties") or {}
+    fields = schemas.properties_of(schema)
 
     def is_meant(key: str) -> bool:
         if padded:
             allowed = schemas.types_of(fields.get(key)) or {"null"}
-            return key in schema.get("required", ()) and "null" in allowed
+            return key in schemas.members(schema, "required") and "null" in allowed
         return not fields or key in fields or bool(schema.get("additionalProperties"))
 
     return {
