@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
     )
     config.warm_start.update(steps=8, learning_rate=1e-4)
     config.sft.update(batch_size=2, error_free=False, skill_share=0.0)
-    config.optimizer.learning_rate = 2e-5
+    config.optimizer.learning_rate, config.grpo.step_weight = 2e-5, None
     config.eval.update(every=3, max_validation_tasks=8, max_test_tasks=24, temperatures=(0.0,))
     return config

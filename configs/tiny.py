@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
     config.sft.update(batch_size=16, error_free=False)
     config.steps = 20
     config.rollout.update(tasks=8, max_tokens=1024)
+    config.grpo.step_weight = None
     config.eval.every = 5
     config.optimizer.update(learning_rate=2e-4, pack_tokens=1024)
     config.records.checkpoint_every = 50

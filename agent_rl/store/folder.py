@@ -24,7 +24,7 @@ MAY_CHANGE = (
     "endpoint.key_variable", "endpoint.timeout", "endpoint.retries", "endpoint.concurrency",
 )  # fmt: skip
 """Keys, and sections, that change how a run is carried out but not what it is."""
-_RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5)}
+_RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5), "grpo.step_weight": (None, 20)}
 """What the quickstart preset had in format version 1, and what it has now."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 

@@ -6,6 +6,7 @@ import agent_rl
 def get_config() -> dict:
     base = agent_rl.load_config("quickstart")
     base.steps, base.warm_start.steps, base.rollout.tasks = 6, 8, 4
+    base.grpo.step_weight = None
     base.sft.update(batch_size=8, skill_share=0.0)
     base.eval.update(every=100, max_validation_tasks=64, max_test_tasks=100)
     return {

@@ -1,4 +1,4 @@
-"""Does the skill-conditioned teacher help? The quickstart on 256 episodes, with GRPO and with Skill-SD."""
+"""Does the skill-conditioned teacher help? The quickstart on 256 episodes, with plain GRPO and with Skill-SD."""
 
 import agent_rl
 
@@ -6,6 +6,7 @@ import agent_rl
 def get_config() -> dict:
     base = agent_rl.load_config("quickstart")
     base.steps, base.rollout.tasks, base.optimizer.learning_rate = 8, 4, 2e-5
+    base.grpo.step_weight = None
     return {
         "base": base,
         "arms": {"grpo": {}, "skill_sd": {"method": "skill_sd"}},
