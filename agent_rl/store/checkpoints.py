@@ -66,8 +66,8 @@ class _PatientReader(ocp.type_handlers.ArrayHandler):
                 await asyncio.gather(*reads, return_exceptions=True)
 
 
-def _write_state(path: epath.Path, state: dict[str, Any]) -> None:
-    storage.write_document(path / "state.json", state | {"crc32": _crc32(state)}, RUN_VERSION)
+def _write_state(path: epath.Path, state: dict[str, Any], version: int = RUN_VERSION) -> None:
+    storage.write_document(path / "state.json", state | {"crc32": _crc32(state)}, version)
 
 
 def _handler(**options: Any) -> Any:
@@ -131,6 +131,11 @@ class Checkpoints:
         kept = {key: value for key, value in self.state(mark).items() if key in ("checksums", "dtypes")}
         hosts.wait()
         hosts.on_first(lambda: _write_state(self.folder / str(mark), state | kept))
+
+    def replace_best(self, mark: Mark, best: dict[str, Any] | None) -> None:
+        state: dict[str, Any] = self.state(mark) | {"best": best}
+        version = state.pop("format_version")
+        _write_state(self.folder / str(mark), state, version)
 
     @contextlib.contextmanager
     def _giving_back(self, path: epath.Path) -> Iterator[None]:

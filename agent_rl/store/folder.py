@@ -16,11 +16,11 @@ from agent_rl.data.json_stream import read_records
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.store import locks, steering, storage
-from agent_rl.store.checkpoints import Checkpoints, Mark, _crc32
+from agent_rl.store.checkpoints import Checkpoints, Mark
 from agent_rl.versions import RUN_VERSION
 
 LOGS = ("metrics.jsonl", "evals.jsonl")
-_RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5)}
+_RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5), "grpo.step_weight": (None, 20)}
 """What the quickstart preset had in format version 1, and what it has now."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
@@ -47,13 +47,6 @@ def rows_until(path: epath.Path, mark: Mark) -> list[Row]:
             if _place(row) <= mark.order:
                 rows.append(row)
     return rows
-
-
-def replace_best(workdir: epath.Path, mark: Mark, best: dict[str, Any] | None) -> None:
-    checkpoints = Checkpoints(workdir)
-    state: dict[str, Any] = checkpoints.state(mark) | {"best": best}
-    version, path = state.pop("format_version"), checkpoints.folder / str(mark) / "state.json"
-    storage.write_document(path, state | {"crc32": _crc32(state)}, version)
 
 
 def _version(package: str) -> str:
@@ -244,7 +237,7 @@ class RunFolder:
         """The best checkpoint stays so until the next validation, since any score beats an empty one."""
         if mark.step and (best := Checkpoints(self.path).state(mark)["best"]):
             validates = self.config.eval.max_validation_tasks
-            replace_best(self.path, mark, best | {"score": []} if validates else None)
+            Checkpoints(self.path).replace_best(mark, best | {"score": []} if validates else None)
 
     def _rewind(self, mark: Mark) -> None:
         for name, rows in zip(LOGS, (self.earlier_metrics, self.evals), strict=True):

@@ -56,7 +56,7 @@ def _link_checkpoints(source: Checkpoints, mark: Mark, target: epath.Path) -> No
     for name in names + [BASE] * (source.folder / BASE).exists():
         _copy(source.folder / name, Checkpoints(target).folder / name, link=True)
     if marks and best not in marks:
-        folder.replace_best(target, mark, None)
+        Checkpoints(target).replace_best(mark, None)
 
 
 def _drop_later_rounds(target: epath.Path, config: Config, mark: Mark) -> None:

@@ -51,6 +51,10 @@ def snapshots(config: Config) -> tuple[str, ...]:
 
 def _host_copy(tree: Any) -> Callable[[], Any]:
     """Copies this host's shards into its memory, and returns a function that makes the tree again."""
+
+    def rebuilt(shape: tuple[int, ...], sharding: jax.sharding.Sharding, shards: list) -> jax.Array:
+        return jax.make_array_from_single_device_arrays(shape, sharding, [jax.device_put(*s) for s in shards])
+
     leaves, structure = jax.tree.flatten(tree)
     copies = [
         (
@@ -60,12 +64,7 @@ def _host_copy(tree: Any) -> Callable[[], Any]:
         )
         for leaf in leaves
     ]
-    return lambda: structure.unflatten(
-        jax.make_array_from_single_device_arrays(
-            shape, sharding, [jax.device_put(*shard) for shard in shards]
-        )
-        for shape, sharding, shards in copies
-    )
+    return lambda: jax.tree.unflatten(structure, [rebuilt(*copy) for copy in copies])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from agent_rl.envs.tasks import load_tasks, plain
 from agent_rl.episode import Episode, Task
 from agent_rl.errors import UsageError
 from agent_rl.rollout import relayed
-from agent_rl.rollout.arena import Arena
+from agent_rl.rollout.arena import Arena, Unscored
 from agent_rl.rollout.policies import too_long
 from agent_rl.serving import harness
 
@@ -75,7 +75,7 @@ class World:
             own = dict(self._own_summary([episode for episode in episodes if not episode.task.prefix]))
             own = json.loads(json.dumps(own, default=plain))
         except Exception as error:
-            raise UsageError(f"The environment's summarize raised {describe(error)}") from error
+            raise Unscored(f"The environment's summarize raised {describe(error)}") from error
         return own | summarize(episodes)
 
     def openings(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Start]]:
