@@ -78,8 +78,8 @@ class Run:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["agent_rl.training.run"])
         self.output, writer = context.Pipe(duplex=False)
-        arguments = ["train", f"--config={small.config_file(workdir.parent, **SETTINGS, steps=steps)}"]
-        arguments.append(f"--workdir={workdir}")
+        config = small.config_file(workdir.parent, **SETTINGS | {"steps": steps})
+        arguments = ["train", f"--config={config}", f"--workdir={workdir}"]
         self.process = context.Process(target=train, args=(arguments, writer, troubles), daemon=True)
         self.process.start()
         writer.close()

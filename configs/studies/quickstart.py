@@ -1,4 +1,4 @@
-"""Does the skill-conditioned teacher help? The quickstart on 256 episodes, with plain GRPO and with Skill-SD."""
+"""Does the skill-conditioned teacher help? The quickstart on 256 episodes, with plain GRPO or Skill-SD."""
 
 import agent_rl
 
