@@ -28,6 +28,8 @@ GRACE_SECONDS = 15.0
 _JOIN_SECONDS = 900
 _FOREVER_MS = 2**31 - 1
 _POLL_SECONDS = 0.5
+_GONE = "agent_rl/gone/"
+"""A host that gave up waiting for the others says so here, since they may still fail and count it in."""
 
 
 @dataclasses.dataclass
@@ -180,14 +182,21 @@ def _failures() -> list[str]:
     return [json.loads(text) for _, text in _store().key_value_dir_get(_place.key("failed"))]
 
 
-def _deadline() -> float:
+def _head_start() -> float:
     """The first host goes last: it serves the store, and JAX ends the others as soon as that is gone."""
-    return time.monotonic() + GRACE_SECONDS + (3 if is_first() else 0)
+    return 3 if is_first() else 0
+
+
+def _deadline() -> float:
+    return time.monotonic() + GRACE_SECONDS + _head_start()
 
 
 def _watch(left: threading.Event) -> None:
     deadlines: dict[int, float] = {}
     while not left.wait(_POLL_SECONDS):
+        if gone := _store().key_value_dir_get(_GONE):
+            time.sleep(_head_start())
+            _end_process(f"Error: {json.loads(gone[0][1])}")
         conversation = _place.conversation
         if (failures := _failures()) and conversation == _place.conversation:
             if time.monotonic() > deadlines.setdefault(conversation, _deadline()):
@@ -217,6 +226,7 @@ def regroup(error: BaseException) -> None:
                 _place.conversation, _place.sent = _place.conversation + 1, 0
                 return
             time.sleep(_POLL_SECONDS)
+        _store().key_value_set(f"{_GONE}{jax.process_index()}", json.dumps(news(error)))
     expected = isinstance(error, UsageError)
     report = f"Error: {error}\n" if expected else "".join(traceback.format_exception(error))
     _end_process(f"{report}Another host is busy or has died, so this one ends without it.")

@@ -41,7 +41,7 @@ def note_step(loop, stage, mark, monitor):
     now["step"] = mark.step
 
 
-@before(Arena, "play")
+@before(Arena, "_attempt")
 def while_playing(*_):
     if due("sleep"):
         time.sleep(MISHAP["seconds"])
