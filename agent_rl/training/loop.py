@@ -40,7 +40,9 @@ class Loop:
             self.train()
         except BaseException as error:
             self.saver.rescue(error)
-        return self.finish()
+        rows = self.finish()
+        stopping.check()  # Or a study would go on to its next run.
+        return rows
 
     def train(self) -> None:
         resumed = self.parts.resumed

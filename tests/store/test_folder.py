@@ -111,13 +111,13 @@ def fill():
         while True:
             file.write(bytes(4096))
 
-def fill_at_step_two(self, name, *arguments, save=Checkpoints.save):
+def fill_at_step_two(self, name, *arguments, save=Checkpoints.begin_save):
     if name.step == 2:
-        Checkpoints.save = save
+        Checkpoints.begin_save = save
         fill()
     save(self, name, *arguments)
 
-Checkpoints.save = fill_at_step_two
+Checkpoints.begin_save = fill_at_step_two
 train(disk / "run")
 fill()
 train(disk / "run")
