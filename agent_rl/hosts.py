@@ -26,7 +26,6 @@ from agent_rl.text import printable
 GRACE_SECONDS = 15.0
 """How long a host may go on after another has failed, before its process is ended."""
 _JOIN_SECONDS = 900
-_FOREVER_MS = 2**31 - 1
 _POLL_SECONDS = 0.5
 _GONE = "agent_rl/gone/"
 """A host that gave up waiting for the others says so here, since they may still fail and count it in."""
@@ -40,6 +39,8 @@ class _Place:
     sent: int = 0
     watched: bool = False
     interrupt: Callable[[], None] | None = None
+    hurried: int | None = None
+    """The conversation in which this host asked the others to hurry."""
 
     def key(self, topic: int | str, host: int | str = "") -> str:
         return f"agent_rl/{self.conversation}/{topic}/{host}"
@@ -96,8 +97,7 @@ def gather(value: Any) -> list[Any]:
     topic, values = _place.sent, []
     _send({"value": value})
     for host in range(jax.process_count()):
-        data = _store().blocking_key_value_get_bytes(_place.key(topic, host), _FOREVER_MS)
-        message = json.loads(zlib.decompress(data))
+        message = json.loads(zlib.decompress(_receive(_place.key(topic, host))))
         if "failure" in message:
             raise OtherHostFailed(message["failure"])
         values.append(message["value"])
@@ -156,12 +156,17 @@ def together() -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_failure(interrupt: Callable[[], None]) -> Iterator[None]:
-    """Meanwhile, a thread calls `interrupt` again and again once a host has failed, to hurry this one."""
+    """Meanwhile, a thread calls `interrupt` again and again once a host has failed or called `hurry`."""
     _place.interrupt = interrupt
     try:
         yield
     finally:
         _place.interrupt = None
+
+
+def hurry() -> None:
+    """Has the other hosts interrupted soon. It does not wait, so a signal's handler may call it."""
+    _place.hurried = _place.conversation
 
 
 class OtherHostFailed(UsageError):
@@ -176,6 +181,16 @@ def _send(message: dict[str, Any]) -> None:
     data = zlib.compress(json.dumps(message).encode(), 1)
     _store().key_value_set_bytes(_place.key(_place.sent, jax.process_index()), data)
     _place.sent += 1
+
+
+def _receive(key: str) -> bytes:
+    """In short waits, since Python handles no signal during one."""
+    while True:
+        try:
+            return _store().blocking_key_value_get_bytes(key, int(1000 * _POLL_SECONDS))
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
 
 
 def _failures() -> list[str]:
@@ -198,11 +213,15 @@ def _watch(left: threading.Event) -> None:
             time.sleep(_head_start())
             _end_process(f"Error: {json.loads(gone[0][1])}")
         conversation = _place.conversation
-        if (failures := _failures()) and conversation == _place.conversation:
-            if time.monotonic() > deadlines.setdefault(conversation, _deadline()):
-                _end_process(f"Error: {failures[0]}")
-            if _place.interrupt:
-                _place.interrupt()
+        if _place.hurried == conversation:
+            _store().key_value_set(_place.key("hurry", jax.process_index()), "", allow_overwrite=True)
+        failures, hurries = _failures(), _store().key_value_dir_get(_place.key("hurry"))
+        if conversation != _place.conversation:
+            continue
+        if failures and time.monotonic() > deadlines.setdefault(conversation, _deadline()):
+            _end_process(f"Error: {failures[0]}")
+        if (failures or hurries) and (interrupt := _place.interrupt):
+            interrupt()
 
 
 def news(error: BaseException) -> str:

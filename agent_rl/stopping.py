@@ -28,6 +28,7 @@ class Stopped(BaseException):
 @dataclasses.dataclass
 class _State:
     listening: bool = False
+    armed: bool = False
     received: int = 0
     interruptible: bool = False
 
@@ -52,16 +53,26 @@ class Signals(contextlib.ExitStack):
                 self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
 
 
+def arm() -> None:
+    """Until now, a signal is only noted: the run is being set up, and has nothing to save."""
+    _state.armed = _state.listening and _is_main()
+
+
+def received() -> int:
+    """The first signal's number, or 0."""
+    return _state.received
+
+
 def check() -> None:
     """Raises `Stopped` on all hosts if any has had a signal. Every host must call it."""
-    if _state.listening and _is_main() and (number := max(hosts.gather(_state.received))):
+    if _is_idle() and (number := max(hosts.gather(_state.received))):
         raise Stopped(number)
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """A block that a signal ends at once. It must change no weights, and must not wait for another host."""
-    if not _is_main():
+    if not _is_idle():
         yield
         return
     try:
@@ -73,6 +84,11 @@ def interruptible() -> Iterator[None]:
         _state.interruptible = False
 
 
+def _is_idle() -> bool:
+    """Within an interruptible block a host is on its own, and a signal is acted on anyway."""
+    return _state.armed and not _state.interruptible and _is_main()
+
+
 def _is_main() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -81,6 +97,7 @@ def _receive(number: int, _: object) -> None:
     if number == _state.received == signal.SIGINT and not _state.interruptible:
         raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
     _state.received = _state.received or number
+    hosts.hurry()
     if _state.interruptible:
         _state.interruptible = False
         raise Stopped(_state.received)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from agent_rl import hosts, stopping
-from agent_rl.episode import End, Episode
+from agent_rl.episode import End, Episode, Task
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import Job
 
@@ -34,9 +34,9 @@ def commonest_failure(episodes: Sequence[Episode]) -> str:
 class Patience:
     """It is an outage if, on some host, tasks that worked before fail too. Until one has worked, none is."""
 
-    def __init__(self, seconds: float, say: Callable[[str], None]):
+    def __init__(self, seconds: float, say: Callable[[str], None], worked: Sequence[Task]):
         self._seconds, self._say = seconds, say
-        self._controls: list[Job] = []
+        self._controls = [Job(task) for task in worked[:_CONTROLS]]
 
     def play(self, jobs: Sequence[Job], attempt: Attempt) -> list[Episode]:
         """What the jobs give once there is no outage. All are played again, as batches affect rounding."""
@@ -88,5 +88,6 @@ class Patience:
                 )
             with stopping.interruptible():
                 time.sleep(min(pause, left))
+            hosts.wait()
             pause, cause = min(2 * pause, _LONGEST_PAUSE), self._outage(attempt)
         self._say(f"The outage has ended after {time.monotonic() - began:.0f} s.")

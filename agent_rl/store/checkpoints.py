@@ -24,6 +24,8 @@ from agent_rl.versions import RUN_VERSION
 
 BASE = "base"
 """The folder of a LoRA run's frozen weights, which are stored once."""
+UNFINISHED = "unfinished"
+"""In a checkpoint's state: the run ended before what follows the step, such as validation, was done."""
 MAX_STATE_BYTES = 1024 * files.MIB
 _NAME = re.compile(r"(?P<stage>\w+)-(?P<step>\d+)")
 

@@ -70,6 +70,8 @@ def _waste(row: dict[str, Any]) -> str | None:
         return (
             f"{row['failed']} of {row['failed'] + row['episodes']} episodes failed. {row.get('failure', '')}"
         )
+    if row.get("failed_successes") and not row["success"]:
+        return f"every episode that solved its task was left out. {row['failure']}"
     return None
 
 

@@ -14,13 +14,13 @@ from agent_rl.rollout.arena import Unscored
 from agent_rl.rollout.outages import Patience
 from agent_rl.store import storage
 from agent_rl.store.boards import Boards
-from agent_rl.store.checkpoints import Mark
+from agent_rl.store.checkpoints import UNFINISHED, Mark
 from agent_rl.store.traces import tracing
 from agent_rl.training import health, preview
 from agent_rl.training.display import Display, score
 from agent_rl.training.evaluation import Result
 from agent_rl.training.learner import learning_rate
-from agent_rl.training.saving import UNFINISHED, Saver
+from agent_rl.training.saving import Saver
 from agent_rl.training.setup import START, Parts, Stage
 from agent_rl.training.speed import Meter
 from agent_rl.training.supervised import Supervised
@@ -33,9 +33,12 @@ class Loop:
         self.display, self.boards, self.saver = display, boards, Saver(parts, display, boards)
         self.best: dict[str, Any] | None = None
         """The stage's best validation so far."""
-        parts.world.arena.patience = self.patience = Patience(self.config.env.outage_seconds, display.say)
+        worked = parts.world.tasks["train"] if parts.resumed != START else []
+        self.patience = Patience(self.config.env.outage_seconds, display.say, worked)
+        parts.world.arena.patience = self.patience
 
     def run(self) -> list[Row]:
+        stopping.arm()
         try:
             self.train()
         except BaseException as error:

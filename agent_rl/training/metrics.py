@@ -30,6 +30,8 @@ def of_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
     row["truncated_replies"] = _mean([turn.truncated for episode in episodes for turn in episode.turns])
     if row["failed"]:
         row["failure"] = commonest_failure(episodes)
+    if wins := sum(episode.failed and episode.success for episode in episodes):
+        row["failed_successes"] = wins
     return row
 
 

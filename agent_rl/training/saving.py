@@ -5,18 +5,14 @@ import dataclasses
 import json
 from typing import Any, NoReturn
 
-from agent_rl import hosts
+from agent_rl import hosts, stopping
 from agent_rl.errors import UsageError
 from agent_rl.skills.skill import Skill, to_document
-from agent_rl.stopping import Stopped
 from agent_rl.store import storage
 from agent_rl.store.boards import Boards
-from agent_rl.store.checkpoints import Mark
+from agent_rl.store.checkpoints import UNFINISHED, Mark
 from agent_rl.training.display import Display
 from agent_rl.training.setup import START, Parts
-
-UNFINISHED = "unfinished"
-"""In a checkpoint's state: the run ended before what follows the step, such as validation, was done."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,21 +64,23 @@ class Saver:
     def rescue(self, error: BaseException) -> NoReturn:
         """Saves the last whole step, and raises what ended the run."""
         hosts.regroup(error)
-        is_news = not isinstance(error, Stopped | hosts.OtherHostFailed)
-        reports = hosts.gather([is_news and hosts.news(error), isinstance(error, Stopped) and error.signal])
+        is_news = not isinstance(error, stopping.Stopped | hosts.OtherHostFailed)
+        reports = hosts.gather([is_news and hosts.news(error), stopping.received()])
         if not is_news:  # A host that was hurried by another's failure has had a signal too.
             cause = next((cause for cause, _ in reports if cause), None)
-            error = hosts.OtherHostFailed(cause) if cause else Stopped(min(n for _, n in reports if n))
+            error = (
+                hosts.OtherHostFailed(cause) if cause else stopping.Stopped(min(n for _, n in reports if n))
+            )
         try:
             self._save_whole()
         except UsageError as problem:
-            if isinstance(error, Stopped):
+            if isinstance(error, stopping.Stopped):
                 raise
             self._say(f"The last step could not be saved. {problem}")
-        how = f"Stopped by {error}" if isinstance(error, Stopped) else "Stopped"
+        how = f"Stopped by {error}" if isinstance(error, stopping.Stopped) else "Stopped"
         if self._saved != START:
             self._say(f"{how} at step {self._saved.step} of {self._saved.stage}, which is saved.")
-        elif isinstance(error, Stopped):
+        elif isinstance(error, stopping.Stopped):
             self._say(f"{how} before the first step.")
         raise error
 
@@ -95,7 +93,14 @@ class Saver:
         marks = hosts.gather(str(whole.mark) if whole and self._parts.learner.roll_back() else None)
         if not whole or len({*marks}) > 1 or not marks[0]:
             raise UsageError("The run ended while its weights were being changed.")
-        self.save(whole.mark, json.loads(whole.state) | {UNFINISHED: True})
+        state, stage = json.loads(whole.state), whole.mark.stage
+        if (
+            state["best"] and Mark(stage, state["best"]["step"]) not in self._checkpoints.marks()
+        ):  # It failed.
+            state["best"] = (
+                self._checkpoints.state(self._saved)["best"] if self._saved.stage == stage else None
+            )
+        self.save(whole.mark, state | {UNFINISHED: True})
         self.settle(wait=True)
 
     def _say(self, text: str) -> None:

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 
 import jax
@@ -57,6 +58,9 @@ def while_playing(*_):
 def while_scoring(*_):
     if due("hang"):
         time.sleep(3600)
+    if due("terminate_later"):  # By then it waits for the other host.
+        threading.Timer(2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        del MISHAP["terminate_later"]
 
 
 @before(Learner, "learn")

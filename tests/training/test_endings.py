@@ -1,5 +1,6 @@
 """However a run ends, its last whole step is kept, and resuming gives what an unbroken run does."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -41,9 +42,18 @@ class Meddled(small.Letters):
         return super().step(action)
 
 
+class RarelySolved(Meddled):
+    def step(self, action):
+        return dataclasses.replace(super().step(action), success=self.task.id == "train0")
+
+
 def reward(episode):
     hooks.get("reward", lambda _: None)(episode.task)
     return episode.completion
+
+
+def down_on_wins(episode):
+    return down(episode) if episode.success else 0.0
 
 
 def not_finite(tokens):
@@ -154,6 +164,9 @@ def test_a_long_outage_saves_and_stops_but_a_wrong_environment_fails_at_once(tmp
     with pytest.raises(UsageError, match=r"failed for 0.2 s \(env.outage_seconds\).*it is down"):
         train(config(env__outage_seconds=0.2), tmp_path / "run")
     assert saved(tmp_path / "run") == 1 and "Waiting" in capsys.readouterr().out
+    with pytest.raises(UsageError, match="failed for 0.2 s"):  # Resumed too soon.
+        train(config(env__outage_seconds=0.2), tmp_path / "run")
+    assert "Waiting" in capsys.readouterr().out
     with pytest.raises(UsageError, match="episodes failed.*it is down"):
         train(config(), tmp_path / "wrong")
     assert "Waiting" not in capsys.readouterr().out
@@ -167,11 +180,13 @@ def test_a_validation_that_breaks_is_reported_and_training_goes_on(tmp_path, at_
     assert outcome(tmp_path)[:2] == (unbroken[0], unbroken[1][1:])
 
 
-@pytest.mark.parametrize("cause", ["the gradient is not finite", "episodes failed"])
+@pytest.mark.parametrize("cause", ["the gradient is not finite", "episodes failed", "solved its task"])
 def test_a_run_that_learns_nothing_saves_and_stops_with_its_own_status(tmp_path, at_step, capsys, cause):
     changes = {"steps": 9, "give_up_after": 2, "rollout__tasks": 6, "eval__max_validation_tasks": 0}
     if "gradient" in cause:
         changes["losses"] = [f"{HERE}:not_finite"]
+    elif "solved" in cause:
+        changes["env__reward"], changes["env__name"] = f"{HERE}:down_on_wins", f"{HERE}:RarelySolved"
     else:
         at_step(1, lambda: hooks.update(train=lambda task: task.id > "train1" and down(task)))
     file = small.config_file(tmp_path, **SETTINGS | changes)
@@ -191,6 +206,21 @@ def test_training_goes_on_during_a_save_and_its_failure_is_noticed(tmp_path, at_
     with pytest.raises(UsageError, match="Cannot write.*No space left"):
         train(config(), tmp_path)
     assert len(small.rows(tmp_path)) >= 3 and not os.listdir(tmp_path / "checkpoints")
+
+
+def test_a_best_checkpoint_whose_save_failed_is_not_relied_on(tmp_path, at_step, monkeypatch):
+    third_step, write = threading.Event(), checkpoints._write_state
+
+    def failing_once(path, state):
+        monkeypatch.setattr(checkpoints, "_write_state", write)
+        third_step.wait(60)
+        raise OSError("Try again")
+
+    monkeypatch.setattr(checkpoints, "_write_state", failing_once)
+    at_step(3, third_step.set)
+    with pytest.raises(UsageError, match="Try again"):
+        train(config(steps=9, eval__every=2), tmp_path)
+    assert outcome(tmp_path)[2][0] == outcome(tmp_path)[2][1] and saved(tmp_path) >= 3
 
 
 def test_the_end_of_the_warm_start_keeps_no_optimiser_even_if_it_was_stopped(tmp_path, at_step):

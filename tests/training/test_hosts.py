@@ -162,6 +162,13 @@ def test_when_one_host_fails_while_the_other_hangs_both_save_the_last_step(confi
 
 
 @pytest.mark.slow
+def test_sigterm_to_a_host_that_waits_for_a_hung_one_saves_on_both(config, tmp_path):
+    ended = pod.train(config, tmp_path, {"hang": 2}, {"terminate_later": 2})
+    assert statuses(ended) == [0, 0], ended
+    assert (tmp_path / "checkpoints/skill_sd-000001/state.json").exists()
+
+
+@pytest.mark.slow
 def test_hosts_that_share_no_folder_are_refused_before_they_train(config, tmp_path):
     ended = pod.train(config, tmp_path / "{host}", {}, {})
     assert statuses(ended) == [2, 2], ended

@@ -1,6 +1,7 @@
 """A model that answers multiple-choice questions, and the calibration that is stored with it."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
+from agent_rl import stopping
 from agent_rl.chat import Chat
 from agent_rl.decisions import records
 from agent_rl.decisions.calibration import Calibration
@@ -20,7 +22,7 @@ from agent_rl.errors import UsageError
 from agent_rl.model import Model
 from agent_rl.sampling.weights import host_mesh, sampling_copy
 from agent_rl.store import folder, storage
-from agent_rl.store.checkpoints import Checkpoints
+from agent_rl.store.checkpoints import UNFINISHED, Checkpoints
 from agent_rl.training import models, options
 from agent_rl.training.speed import Meter
 
@@ -45,7 +47,8 @@ class Scorer:
         )
 
     def __call__(self, decisions: Sequence[Decision]) -> list[np.ndarray | None]:
-        return knockout(self._lettered, decisions, len(self._prompts.letters))
+        with stopping.interruptible():
+            return knockout(self._lettered, decisions, len(self._prompts.letters))
 
     def _lettered(self, decisions: Sequence[Decision]) -> list[np.ndarray | None]:
         prompts = list(map(self._prompts.ids, decisions))
@@ -137,7 +140,14 @@ def stored_calibration(name_or_folder: epath.PathLike, step: str | int = "best")
     path = storage.absolute(name_or_folder)
     if folder.is_run(path):
         checkpoints = Checkpoints(path)
-        stored = checkpoints.state(checkpoints.choose(step)).get("calibration")
+        state = checkpoints.state(mark := checkpoints.choose(step))
+        if UNFINISHED in state and folder.read_config(path).decides:
+            logging.getLogger(__name__).warning(
+                "The run %s was stopped before %s got its temperature and gate. Resume it to fit them.",
+                path,
+                mark,
+            )
+        stored = state.get("calibration")
         return stored and Calibration(**stored)
     path = models.description(name_or_folder) / CALIBRATION_FILE
     try:

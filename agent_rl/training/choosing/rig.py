@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from jax.sharding import Mesh
 
+from agent_rl import stopping
 from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.decisions import harness, teachers
@@ -115,7 +116,9 @@ class Rig:
     def teach(self, decisions: Sequence[Decision]) -> None:
         """Gives the teacher's probabilities to the decisions that have none."""
         if self._teacher and (untaught := [decision for decision in decisions if not decision.teacher]):
-            for decision, logits in zip(untaught, self._teacher(untaught), strict=True):
+            with stopping.interruptible():
+                answers = self._teacher(untaught)
+            for decision, logits in zip(untaught, answers, strict=True):
                 decision.teacher = None if logits is None else Calibration().probabilities(logits).tolist()
 
     @functools.cached_property
