@@ -93,6 +93,8 @@ class Loop:
             shown = preview.for_report(lesson.batch.episodes, self.parts.chat)
             self.folder.write(lambda: storage.write_document(self.folder.path / targets.FILE, shown))
         rate = learning_rate(self.config.optimizer, stage.learning_rate, mark.step, stage.steps)
+        if jax.default_backend() == "cpu":  # A save's copy and the update would share one memory.
+            self.saver.settle(wait=True)
         with meter.timing("update"):
             row, before = self.learner.learn(lesson, rate, mark.step, meter)
         row = {

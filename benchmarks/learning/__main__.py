@@ -1,6 +1,6 @@
 """Trains with agent_rl's GRPO and with TRL's on a reasoning-gym task. docs/results.md describes the method.
 
-make bench-learning ARGS="--seeds 0 1 2 --dtypes bfloat16 float32"
+make bench-learning ARGS="--seeds 0 1 2 --arms agent_rl:bfloat16 TRL:float32"
 
 Each run's result is kept in --out, so the same command resumes.
 """
@@ -20,6 +20,7 @@ from benchmarks.learning.job import Job, Result
 from benchmarks.speed import processes
 
 _MODULES = {report.OURS: "ours", report.PEER: "peer_trl"}
+_ARMS = ["agent_rl:bfloat16", "TRL:float32"]
 
 
 def run(system: str, job: Job, folder: pathlib.Path) -> Result:
@@ -43,8 +44,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default=processes.FOLDER / "learning-results")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--dtypes", nargs="+", choices=report.DTYPES, default=report.DTYPES)
-    parser.add_argument("--systems", nargs="+", choices=_MODULES, default=list(_MODULES))
+    choices = [f"{system}:{dtype}" for system in _MODULES for dtype in ("bfloat16", "float32")]
+    parser.add_argument("--arms", nargs="+", choices=choices, default=_ARMS)
     fields = [field for field in dataclasses.fields(Job) if field.name not in ("dtype", "seed")]
     for field in fields:
         parser.add_argument(f"--{field.name.replace('_', '-')}", type=field.type, default=field.default)
@@ -53,10 +54,9 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     arms: report.Arms = {}
     for seed in flags.seeds:
-        for dtype in flags.dtypes:
-            for system in flags.systems:
-                result = run(system, dataclasses.replace(job, dtype=dtype, seed=seed), folder)
-                arms.setdefault((system, dtype), []).append(result)
+        for system, dtype in (arm.split(":") for arm in flags.arms):
+            result = run(system, dataclasses.replace(job, dtype=dtype, seed=seed), folder)
+            arms.setdefault((system, dtype), []).append(result)
     report.print_tables(job, arms)
     report.plot(job, arms, folder / "learning.svg")
     print(f"\nThe curves are in {folder / 'learning.svg'}")

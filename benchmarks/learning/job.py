@@ -11,6 +11,7 @@ import reasoning_gym
 
 TASK = "chain_sum"
 HELD_OUT = 256
+_SUMS = {"min_terms": 2, "max_terms": 2, "min_digits": 2, "max_digits": 2}
 _SIZES = {"test": HELD_OUT, "validation": HELD_OUT, "train": 2048}
 
 
@@ -45,7 +46,7 @@ class Result:
 @functools.cache
 def questions() -> dict[str, list[dict]]:
     """The generator repeats itself, so each distinct question goes into one split only."""
-    made = reasoning_gym.create_dataset(TASK, size=8192, seed=0, min_terms=2, max_terms=2)
+    made = reasoning_gym.create_dataset(TASK, size=8192, seed=0, **_SUMS)
     distinct = iter({entry["question"]: entry for entry in made}.values())
     return {split: [next(distinct) for _ in range(size)] for split, size in _SIZES.items()}
 

@@ -1,5 +1,6 @@
 """The tables and curves. One scorer marks both systems' replies."""
 
+import itertools
 import pathlib
 
 import matplotlib
@@ -12,7 +13,6 @@ from benchmarks.plot_study import STYLE
 from benchmarks.speed.processes import print_table
 
 OURS, PEER = "agent_rl", "TRL"
-DTYPES = ["bfloat16", "float32"]
 Arms = dict[tuple[str, str], list[Result]]
 """Each seed's result, by system and type."""
 
@@ -64,13 +64,13 @@ def print_tables(job: Job, arms: Arms) -> None:
     ]
     print_table(["System", *map(str, counts), "By seed", "Gain", "Seconds"], rows)
     rows = []
-    for dtype in DTYPES:
-        if (OURS, dtype) in solved and (PEER, dtype) in solved:
-            lead = solved[OURS, dtype] - solved[PEER, dtype]
-            rows.append([dtype, _estimate(lead[-1]), _estimate(lead[1:].mean(axis=0))])
+    for ours, peer in itertools.product(solved, solved):
+        if (ours[0], peer[0]) == (OURS, PEER):
+            lead, name = solved[ours] - solved[peer], f"{', '.join(ours)} minus {', '.join(peer)}"
+            rows.append([name, _estimate(lead[-1]), _estimate(lead[1:].mean(axis=0))])
     if rows:
         print()
-        print_table([f"{OURS} minus {PEER}", "At the end", "Over the whole curve"], rows)
+        print_table(["Difference", "At the end", "Over the whole curve"], rows)
 
 
 def plot(job: Job, arms: Arms, path: pathlib.Path) -> None:

@@ -17,6 +17,7 @@ from agent_rl.store import checkpoints
 from agent_rl.training import update
 from agent_rl.training.loop import Loop
 from agent_rl.training.models import load_model
+from agent_rl.training.saving import Saver
 from tests import small
 
 HERE = "tests.training.test_endings"
@@ -205,10 +206,10 @@ def test_training_goes_on_during_a_save_and_its_failure_is_noticed(tmp_path, at_
     at_step(3, third_step.set)
     with pytest.raises(UsageError, match="Cannot write.*No space left"):
         train(config(), tmp_path)
-    assert len(small.rows(tmp_path)) >= 3 and not os.listdir(tmp_path / "checkpoints")
+    assert third_step.is_set() and not os.listdir(tmp_path / "checkpoints")
 
 
-def test_a_best_checkpoint_whose_save_failed_is_not_relied_on(tmp_path, at_step, monkeypatch):
+def test_a_best_checkpoint_whose_save_failed_is_not_relied_on(tmp_path, monkeypatch):
     third_step, write = threading.Event(), checkpoints._write_state
 
     def failing_once(path, state):
@@ -216,11 +217,18 @@ def test_a_best_checkpoint_whose_save_failed_is_not_relied_on(tmp_path, at_step,
         third_step.wait(60)
         raise OSError("Try again")
 
+    def settle_late(saver, wait):
+        """As on an accelerator, where an update does not wait for the files."""
+        if len(small.rows(tmp_path)) == 3:
+            third_step.set()
+            settle(saver, wait=True)
+
+    settle = Saver.settle
+    monkeypatch.setattr(Saver, "settle", settle_late)
     monkeypatch.setattr(checkpoints, "_write_state", failing_once)
-    at_step(3, third_step.set)
     with pytest.raises(UsageError, match="Try again"):
         train(config(steps=9, eval__every=2), tmp_path)
-    assert outcome(tmp_path)[2][0] == outcome(tmp_path)[2][1] and saved(tmp_path) >= 3
+    assert outcome(tmp_path)[2][0] == outcome(tmp_path)[2][1] and saved(tmp_path) == 3
 
 
 def test_the_end_of_the_warm_start_keeps_no_optimiser_even_if_it_was_stopped(tmp_path, at_step):
