@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
+import logging
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,14 @@ UNFINISHED = "unfinished"
 """In a checkpoint's state: the run ended before what follows the step, such as validation, was done."""
 MAX_STATE_BYTES = 1024 * files.MIB
 _NAME = re.compile(r"(?P<stage>\w+)-(?P<step>\d+)")
+
+
+def _is_no_write_trace(record: logging.LogRecord) -> bool:
+    """Orbax's threads log the trace of a failed write, whose cause `Checkpoints.saved` then names."""
+    return not (record.exc_info and "orbax" in record.pathname)
+
+
+logging.getLogger("absl").addFilter(_is_no_write_trace)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -254,7 +254,7 @@ def test_a_tools_schema_is_read_or_fails_only_its_episode(play, chat):
             "required": True,
             "properties": {"c": {"type": "integer", "required": True}},
         }
-        field = inner if ask(HI)["content"] == "hello" else {"enum": 5}
+        field = inner if ask(HI)["content"] == "hello" else {"anyOf": [{}] * 20_000}
         ask(
             AGAIN,
             tools=[
@@ -265,7 +265,7 @@ def test_a_tools_schema_is_read_or_fails_only_its_episode(play, chat):
 
     (good, bad), sampler = play(run, ["hello", "there"], count=2)
     assert good.success and "look(a: {c: int})" in chat.decode(sampler.requests[-1].ids)
-    assert bad.end == End.ENV_ERROR and "enum" in bad.error
+    assert bad.end == End.ENV_ERROR and "20,000" in bad.error
 
 
 def test_a_demanded_call_is_led_into_and_only_sampled_tokens_are_trained(play, chat_of):

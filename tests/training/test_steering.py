@@ -69,7 +69,7 @@ def test_a_change_is_used_printed_stored_and_reported(run, capsys):
 
 
 def test_other_numbers_of_tasks_are_tested_again_and_old_scores_do_not_compete(run):
-    folder.replace_best(storage.absolute(run), Mark("grpo", 3), {"step": 2, "score": [9.0]})
+    Checkpoints(storage.absolute(run)).replace_best(Mark("grpo", 3), {"step": 2, "score": [9.0]})
     assert train(run, "--config.eval.max_test_tasks=3", "--config.eval.max_validation_tasks=1") == 0
     tests = [row for row in small.rows(run, "evals.jsonl") if row["split"] == "test"]
     assert [(row["step"], row["tasks"]) for row in tests] == [(0, 2), (1, 2), (2, 3)]
