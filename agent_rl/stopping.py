@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import signal
+import socket
 import threading
 from collections.abc import Iterator
 
@@ -45,12 +46,37 @@ class Signals(contextlib.ExitStack):
         _state.listening = True
         self.callback(vars(_state).update, vars(_State()))
         self.enter_context(hosts.on_failure(_interrupt))
+        self.enter_context(_repeating())
         for number in _SIGNALS:
             if (
                 before := signal.getsignal(number)
             ) != signal.SIG_IGN or number == signal.SIGTERM:  # As nohup.
                 signal.signal(number, _receive)
                 self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+
+
+@contextlib.contextmanager
+def _repeating() -> Iterator[None]:
+    """Python misses a signal that lands in another thread, or just before a long wait. It is sent again."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    ended = threading.Event()
+
+    def repeat() -> None:
+        with reader:
+            while (number := reader.recv(1)) and not ended.wait(0.5):
+                if number[0] in _SIGNALS and _state.interruptible:
+                    signal.pthread_kill(threading.main_thread().ident or 0, number[0])
+
+    threading.Thread(target=repeat, name="signals", daemon=True).start()
+    with writer:
+        if (before := signal.set_wakeup_fd(writer.fileno())) != -1:  # An event loop needs it more.
+            signal.set_wakeup_fd(before)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+            ended.set()
 
 
 def arm() -> None:
