@@ -19,11 +19,11 @@ _HOMES = {
     "Step": "envs.protocol",
     "UsageError": "errors",
     "default_config": "presets",
-    "load_chooser": "training.choosing.chooser",
+    "load_chooser": "methods.decisions.chooser",
     "load_config": "presets",
-    "load_model": "training.models",
-    "token_logprobs": "training.scoring",
-    "train": "training.run",
+    "load_model": "runs.models",
+    "token_logprobs": "learning.scoring",
+    "train": "runs.run",
 }
 _MODULES = ("advantages", "envs", "losses")
 

@@ -1,7 +1,16 @@
 """The error for mistakes that a user can mend."""
 
 import difflib
+import os
+import sysconfig
+import traceback
 from collections.abc import Iterable
+
+from agent_rl.text import storable
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = (_PACKAGE, "<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
+_MAX_MESSAGE_CHARS = 2000
 
 
 class UsageError(ValueError):
@@ -26,3 +35,12 @@ def missing_extra(what: str, extra: str) -> UsageError:
         f"{what} needs the {extra} extra. In a clone, run pip install '.[{extra}]'; without one, "
         f"pip install 'agent_rl[{extra}] @ git+ADDRESS_OF_THE_REPOSITORY'."
     )
+
+
+def describe(error: BaseException) -> str:
+    """The exception's type and text, and the deepest line of the user's own code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]  # The first is the frame that caught it.
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    place = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
+    notes = "".join(f". {note}" for note in getattr(error, "__notes__", ()))
+    return storable(f"{type(error).__name__}: {str(error)[:_MAX_MESSAGE_CHARS]}{place}{notes}")

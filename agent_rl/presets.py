@@ -29,6 +29,7 @@ _LIMITS = {
     "below": (operator.lt, "below"),
 }
 _TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+T = typing.TypeVar("T")
 _OPEN = "env.kwargs"
 
 
@@ -94,6 +95,14 @@ def resolve(source: Any, overrides: Sequence[str] = ()) -> Config:
     config = _build(Config, values, "")
     _check_together(config)
     return config
+
+
+def section(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """A dataclass of keys from plain arguments, checked as a config's are."""
+    known = [name for name, _ in key_fields(cls)]
+    for name in sorted(values.keys() - set(known)):
+        raise unknown("key", prefix + name, [prefix + name for name in known])
+    return _build(cls, {prefix + name: value for name, value in values.items()}, prefix)
 
 
 def preset_files() -> dict[str, pathlib.Path]:

@@ -15,20 +15,20 @@ from etils import epath
 
 from agent_rl import seeds
 from agent_rl.analysis.intervals import clustered_mean
+from agent_rl.methods import hints
+from agent_rl.methods.skill_sd import builtin
+from agent_rl.methods.skill_sd.skill import Skill
 from agent_rl.rollout.policies import Job
-from agent_rl.skills import builtin
-from agent_rl.skills.skill import Skill
-from agent_rl.store import folder
-from agent_rl.training import hints
-from agent_rl.training.players import Player
+from agent_rl.runs.players import Player
+from agent_rl.runs.store import folder
 
 
 def outcomes(run: str, attempts: int | None, most_tasks: int | None) -> Iterator[tuple[str, str, bool, bool]]:
     """The kind of hint, the task, and its success without and with the hint."""
     config = folder.read_config(epath.Path(run))
     player = Player("model", dataclasses.replace(config, model=dataclasses.replace(config.model, name=run)))
-    with player.world("validation") as world, player.playing(world) as play:
-        tasks, chat = world.tasks["validation"][:most_tasks], player.chat(config.model.thinking)
+    with player.envs("validation") as envs, player.playing(envs) as play:
+        tasks, chat = envs.tasks["validation"][:most_tasks], player.chat(config.model.thinking)
 
         def attempt(number: int, texts: dict[str, str]) -> list:
             jobs = [

@@ -76,7 +76,7 @@ class Run:
     def __init__(self, workdir, steps, troubles):
         self.workdir, self.said = workdir, ""
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["agent_rl.training.run"])
+        context.set_forkserver_preload(["agent_rl.runs.run"])
         self.output, writer = context.Pipe(duplex=False)
         config = small.config_file(workdir.parent, **SETTINGS | {"steps": steps})
         arguments = ["train", f"--config={config}", f"--workdir={workdir}"]
@@ -165,7 +165,7 @@ def left_behind(processes):
 
 def contents(workdir):
     """All that a run leaves, but for timings, older checkpoints and the pages made from its logs."""
-    from agent_rl.training.models import load_model
+    from agent_rl.runs.models import load_model
 
     files = ["skills.json", "episodes/*", "checkpoints/{}-{:06d}/state.json".format(*last_logged(workdir))]
     return {

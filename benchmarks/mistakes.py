@@ -15,7 +15,7 @@ import sys
 import agent_rl
 from agent_rl import commands, presets
 from agent_rl.analysis.comparison import compare
-from agent_rl.analysis.runs import Run
+from agent_rl.data.runs import StoredRun
 
 SEEDS = (0, 1, 2)
 SEARCHED, PER_STEP = 256, 64
@@ -54,7 +54,7 @@ def main(start: str, folder: str, *budgets: str) -> None:
                 agent_rl.train(presets.resolve("tiny", [*shared, *own, f"seed={seed}"]), path)[-1]
                 for seed, path in paths.items()
             ]
-            arms[arm] = [Run(path) for path in paths.values()]
+            arms[arm] = [StoredRun(path) for path in paths.values()]
             recovery[arm] = statistics.mean(row["recovery_rate"] for row in rows)
         results[budget] = {**dataclasses.asdict(compare(arms, "grpo")), "recovery_rate": recovery}
         (workdir / "results.json").write_text(json.dumps(results, indent=2))

@@ -17,7 +17,7 @@ from agent_rl import UsageError
 from agent_rl.analysis.comparison import compare
 from agent_rl.analysis.report.charts import chart
 from agent_rl.analysis.report.figures import validation_rows
-from agent_rl.analysis.runs import load_arms
+from agent_rl.data.runs import load_arms
 
 COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 """The baseline's, and those of the arms that share a row with it."""

@@ -18,7 +18,7 @@ import transformers
 
 import agent_rl
 from agent_rl.commands import main as command
-from agent_rl.training.batch import Batch
+from agent_rl.learning.batch import Batch
 
 _TEMPERATURE = 0.7
 

@@ -15,13 +15,14 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from agent_rl import runtime, studies
-from agent_rl.analysis.runs import Run, is_run
+from agent_rl import runtime
 from agent_rl.config import Config
+from agent_rl.data.runs import StoredRun, is_run
 from agent_rl.errors import UsageError
-from agent_rl.store import folder
-from agent_rl.training.display import Display
-from agent_rl.training.study import train_arm
+from agent_rl.runs import studies
+from agent_rl.runs.display import Display
+from agent_rl.runs.store import folder
+from agent_rl.runs.study import train_arm
 
 Scores = dict[str, dict[float, list[float]]]
 """By arm and rate, each seed's validation success."""
@@ -31,7 +32,7 @@ def finished_score(config: Config, path: epath.Path) -> float | None:
     """That of the checkpoint which a study would test."""
     if not is_run(path) or folder.read_config(path) != config or not (path / "report.html").exists():
         return None
-    rows = [row for row in Run(path).evals if row["split"] == "validation"]
+    rows = [row for row in StoredRun(path).evals if row["split"] == "validation"]
     return max((row["success"] or 0 for row in rows if row["stage"] == rows[-1]["stage"]), default=None)
 
 

@@ -11,10 +11,11 @@ import urllib.request
 
 import pytest
 
-from agent_rl import Action, ToolCall, UsageError, endpoint
+from agent_rl import Action, ToolCall, UsageError
 from agent_rl.commands import main
 from agent_rl.config import EndpointConfig
-from agent_rl.endpoint import ContextFull, Endpoint, EndpointError
+from agent_rl.rollout import endpoint
+from agent_rl.rollout.endpoint import ContextFull, Endpoint, EndpointError
 from tests import small
 from tests.fake_endpoint import FakeEndpoint, completion
 

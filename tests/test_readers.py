@@ -15,16 +15,17 @@ import pytest
 import safetensors.numpy
 from etils import epath
 
-from agent_rl import UsageError, files, presets, studies
+from agent_rl import UsageError, files, presets
 from agent_rl.analysis.report import write_report
 from agent_rl.chat import Chat
 from agent_rl.data.logs.reader import read_episodes
+from agent_rl.data.tasks import load_tasks
 from agent_rl.envs.sokoban import Sokoban
-from agent_rl.envs.tasks import load_tasks
+from agent_rl.methods.skill_sd.skill import Skill, read_skills, to_document
 from agent_rl.model import read_architecture
 from agent_rl.model.tensors import INDEX_FILE, find_tensors
-from agent_rl.skills.skill import Skill, read_skills, to_document
-from agent_rl.store import folder as run_folder
+from agent_rl.runs import studies
+from agent_rl.runs.store import folder as run_folder
 from tests.analysis import made_up
 from tests.chat.families import make_folder
 from tests.checkpoints import SMALL

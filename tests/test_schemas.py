@@ -11,7 +11,7 @@ from agent_rl.chat.compact import Compact
 from agent_rl.chat.xml_calls import Xml
 from agent_rl.config import DecisionConfig
 from agent_rl.data.logs import arrow
-from agent_rl.decisions.menu import Menu
+from agent_rl.methods.decisions.menu import Menu
 from agent_rl.schemas import plain_tool
 
 TEXT, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from agent_rl.analysis.intervals import Interval, crossed_mean
-from agent_rl.analysis.runs import EpisodeFile, Row, Run, number
 from agent_rl.analysis.statistics import COSTS, MEASURES, bounds, measure
+from agent_rl.data.runs import EpisodeFile, Row, StoredRun, number
 from agent_rl.errors import unknown
 
 COLUMNS = {"success": "Success", "completion": "Completion", "loop_rate": "Loop rate"}
@@ -77,13 +77,15 @@ class _Scores:
     """For each measure, each task's mean over its samples."""
 
 
-def compare(arms: Mapping[str, Sequence[Run]], baseline: str | None = None) -> Comparison:
+def compare(arms: Mapping[str, Sequence[StoredRun]], baseline: str | None = None) -> Comparison:
     """Compares the arms that `runs.load_arms` gives. The baseline defaults to the first with a result."""
     if baseline is None:
-        baseline = next((name for name, runs in arms.items() if any(map(Run.results, runs))), [*arms][0])
+        baseline = next(
+            (name for name, runs in arms.items() if any(map(StoredRun.results, runs))), [*arms][0]
+        )
     if baseline not in arms:
         raise unknown("baseline arm", baseline, arms)
-    scores = {name: _scores(runs, Run.results) for name, runs in arms.items()}
+    scores = {name: _scores(runs, StoredRun.results) for name, runs in arms.items()}
     results = []
     for temperature in sorted(
         {t for by_temperature in scores.values() for t in by_temperature}, reverse=True
@@ -96,7 +98,7 @@ def compare(arms: Mapping[str, Sequence[Run]], baseline: str | None = None) -> C
     return Comparison(baseline, results, [arm for arm in played if arm.episodes], _notes(arms, results))
 
 
-def _training(name: str, runs: Sequence[Run]) -> Training:
+def _training(name: str, runs: Sequence[StoredRun]) -> Training:
     """Each step's share weighs as much as it had looping episodes."""
     rows = (row for run in runs if run.results() for row in run.metrics)
     played = [row for row in rows if number(row.get("episodes")) and number(row.get("loop_rate")) is not None]
@@ -107,18 +109,22 @@ def _training(name: str, runs: Sequence[Run]) -> Training:
     return Training(name, sum(row["episodes"] for row in played), int(looping.sum()), share)
 
 
-def stage_means(runs: Sequence[Run], stage: str) -> dict[float, dict[str, Estimate]]:
+def stage_means(runs: Sequence[StoredRun], stage: str) -> dict[float, dict[str, Estimate]]:
     """An arm's test means after an earlier stage, such as `base`, by temperature and measure."""
     return {t: _means(seeds) for t, seeds in _scores(runs, lambda run: run.tests(stage)).items()}
 
 
-def stage_gains(runs: Sequence[Run], stage: str) -> dict[float, dict[str, Difference]]:
+def stage_gains(runs: Sequence[StoredRun], stage: str) -> dict[float, dict[str, Difference]]:
     """An arm's results minus its own after an earlier stage, by temperature and measure."""
     before = _scores(runs, lambda run: run.tests(stage))
-    return {t: _differences(seeds, before.get(t, {})) for t, seeds in _scores(runs, Run.results).items()}
+    return {
+        t: _differences(seeds, before.get(t, {})) for t, seeds in _scores(runs, StoredRun.results).items()
+    }
 
 
-def _scores(runs: Sequence[Run], rows: Callable[[Run], dict[float, Row]]) -> dict[float, dict[int, _Scores]]:
+def _scores(
+    runs: Sequence[StoredRun], rows: Callable[[StoredRun], dict[float, Row]]
+) -> dict[float, dict[int, _Scores]]:
     """What is behind each run's test `rows`, by temperature and seed."""
     scores: dict[float, dict[int, _Scores]] = {}
     for run in runs:
@@ -193,7 +199,7 @@ def _trained_steps(row: Row) -> float:
     return number(row.get("trained_steps")) or row["step"]
 
 
-def _notes(arms: Mapping[str, Sequence[Run]], results: Sequence[Result]) -> list[str]:
+def _notes(arms: Mapping[str, Sequence[StoredRun]], results: Sequence[Result]) -> list[str]:
     notes = []
     for name, runs in arms.items():
         for run in runs:

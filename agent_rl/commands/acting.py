@@ -10,7 +10,7 @@ from agent_rl import presets
 from agent_rl.errors import UsageError
 
 if TYPE_CHECKING:
-    from agent_rl.training.players import Player
+    from agent_rl.runs.players import Player
 
 
 def define(flags: absl_flags.FlagValues) -> None:
@@ -37,9 +37,10 @@ def player(flags: absl_flags.FlagValues, overrides: Sequence[str]) -> "Player":
     if flags.model and flags.workdir:
         raise UsageError("--model and --workdir both name who acts. Give one.")
     config = presets.resolve(flags.config or {}, overrides) if flags.config else None
-    from agent_rl.store import folder, storage  # Importing JAX takes seconds.
-    from agent_rl.training.choosing.player import HarnessPlayer
-    from agent_rl.training.players import Player
+    from agent_rl.data import storage
+    from agent_rl.methods.decisions.player import HarnessPlayer
+    from agent_rl.runs.players import Player
+    from agent_rl.runs.store import folder
 
     name = flags.model or flags.workdir
     is_run = bool(name) and folder.is_run(storage.absolute(name))

@@ -37,7 +37,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         )
     keep, player = flags.keep is not None and _filter(flags.keep), acting.player(flags, arguments)
     keep = keep or _filter("all" if player.config.decides else "success")
-    from agent_rl.training.collection import collect  # Importing JAX takes seconds.
+    from agent_rl.runs.collection import collect  # Importing JAX takes seconds.
 
     collect(player, flags.out, flags["max-tasks"].value, flags.samples, flags.temperature, keep)
 

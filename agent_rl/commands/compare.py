@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from absl import flags as absl_flags
 
-from agent_rl import studies
 from agent_rl.errors import UsageError
+from agent_rl.runs import studies
 
 
 def define(flags: absl_flags.FlagValues) -> None:
@@ -25,6 +25,6 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UsageError("Name a study and a folder: agent-rl compare --config=quickstart --workdir=study.")
     seeds = flags.seeds and [int(seed) if seed.isdecimal() else seed for seed in flags.seeds]
     study = studies.resolve(flags.config, flags.workdir, arguments, seeds)
-    from agent_rl.training.study import run_study  # Importing JAX takes seconds.
+    from agent_rl.runs.study import run_study  # Importing JAX takes seconds.
 
     run_study(study, flags.workdir)

@@ -43,8 +43,8 @@ def define(flags: absl_flags.FlagValues) -> None:
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     player = acting.player(flags, arguments)
     from agent_rl import hosts
-    from agent_rl.store import storage
-    from agent_rl.training import players
+    from agent_rl.data import storage
+    from agent_rl.runs import players
 
     config = player.config
     if not config.eval.temperatures:

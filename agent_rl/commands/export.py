@@ -23,11 +23,12 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     if not flags.workdir or not flags.out or arguments:
         raise UsageError("Name a run and a new folder, and no more: agent-rl export --workdir=RUN --out=DIR.")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training, or be part of a pod.
+    from agent_rl.data import storage
+    from agent_rl.methods.decisions.chooser import CALIBRATION_FILE, stored_calibration
     from agent_rl.model.export import emptied_on_failure, export
-    from agent_rl.store import folder, storage
-    from agent_rl.store.checkpoints import Checkpoints
-    from agent_rl.training import models
-    from agent_rl.training.choosing.chooser import CALIBRATION_FILE, stored_calibration
+    from agent_rl.runs import models
+    from agent_rl.runs.store import folder
+    from agent_rl.runs.store.checkpoints import Checkpoints
 
     workdir = storage.absolute(flags.workdir)
     if not folder.is_run(workdir):

@@ -14,10 +14,10 @@ from etils import epath
 
 from agent_rl.analysis.loops import count_loops
 from agent_rl.analysis.mistakes import Cutter
+from agent_rl.data import storage
 from agent_rl.data.logs.reader import read_episodes
 from agent_rl.data.logs.shapes import format_names
 from agent_rl.errors import UsageError
-from agent_rl.store import storage
 from agent_rl.versions import stamped
 
 MAX_NAMED_LINES = 100

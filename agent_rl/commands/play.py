@@ -18,10 +18,10 @@ from absl import flags as absl_flags
 
 from agent_rl.chat.calls import Llama
 from agent_rl.chat.compact import Compact
+from agent_rl.data.tasks import load_tasks
 from agent_rl.envs import registry
 from agent_rl.envs.faults import EnvError
 from agent_rl.envs.host import Host
-from agent_rl.envs.tasks import load_tasks
 from agent_rl.episode import Action, Task, Tool
 from agent_rl.errors import UsageError
 from agent_rl.text import printable

@@ -39,12 +39,13 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UsageError(f"Others can reach --host={flags.host}, so it needs a key. Set {KEY_VARIABLE}.")
     from agent_rl import runtime  # Importing JAX takes seconds.
     from agent_rl.chat import Chat
+    from agent_rl.data import storage
     from agent_rl.model import make_mesh, read_architecture
     from agent_rl.rollout.policies import ModelPolicy
-    from agent_rl.serving.service import Service
-    from agent_rl.store import folder, storage
-    from agent_rl.training import actor, models
-    from agent_rl.training.models import check_fit
+    from agent_rl.rollout.service import Service
+    from agent_rl.runs import actor, models
+    from agent_rl.runs.models import check_fit
+    from agent_rl.runs.store import folder
 
     runtime.start()
     path, described = storage.absolute(flags.model), models.description(flags.model)

@@ -44,10 +44,10 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     config = presets.resolve(flags.config, arguments) if flags.config else _stored(flags, arguments)
     # Importing JAX takes seconds, which a typo need not wait for.
     if flags.check:
-        from agent_rl.training.check import check
+        from agent_rl.runs.check import check
 
         return 0 if check(config, flags.workdir or None, _print) else 1
-    from agent_rl.training import run as training
+    from agent_rl.runs import run as training
 
     given = [argument.removeprefix("--config.").partition("=")[0] for argument in arguments]
     training.run(config, flags.workdir, given=given)
@@ -56,7 +56,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
 
 def _stored(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Config:
     from agent_rl import hosts, runtime
-    from agent_rl.training import resuming
+    from agent_rl.runs import resuming
 
     if not flags.fork:
         return resuming.stored_config(flags.workdir, arguments)

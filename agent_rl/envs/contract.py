@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from agent_rl.data.tasks import as_tasks, load_tasks
 from agent_rl.envs import registry
 from agent_rl.envs.faults import ContractError, EnvError, EnvTimeout
 from agent_rl.envs.protocol import Env, Start, Step
 from agent_rl.envs.runners import Runner, Session, make_runner
-from agent_rl.envs.tasks import as_tasks, load_tasks
 from agent_rl.episode import Action, Task, ToolCall
 from agent_rl.errors import UsageError
 

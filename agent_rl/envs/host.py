@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from agent_rl.envs import results
-from agent_rl.envs.faults import ContractError, EnvError, describe
+from agent_rl.envs.faults import ContractError, EnvError
 from agent_rl.envs.protocol import Env
+from agent_rl.errors import describe
 
 
 class Host:

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 import cloudpickle
 
-from agent_rl.envs.faults import EnvError, EnvTimeout, describe
+from agent_rl.envs.faults import EnvError, EnvTimeout
 from agent_rl.envs.host import Host
 from agent_rl.envs.protocol import Env
 from agent_rl.envs.worker import Worker
-from agent_rl.errors import UsageError, unknown
+from agent_rl.errors import UsageError, describe, unknown
 
 __all__ = ["EnvError", "EnvTimeout", "Runner", "Session", "make_runner"]
 

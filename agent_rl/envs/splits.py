@@ -7,8 +7,8 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from agent_rl.envs import task_files
-from agent_rl.envs.tasks import digest, plain
+from agent_rl.data import task_files
+from agent_rl.data.tasks import digest, plain
 from agent_rl.episode import Task
 from agent_rl.errors import UsageError
 

@@ -14,8 +14,9 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from agent_rl.envs.faults import EnvError, describe
+from agent_rl.envs.faults import EnvError
 from agent_rl.envs.host import Host
+from agent_rl.errors import describe
 
 # Not multiprocessing, whose spawned children run the user's __main__ again.
 _PROGRAM = (

@@ -25,6 +25,10 @@ class Model:
     mesh: Mesh
     dtype: str
     folder: epath.Path
+    version: int | None = None
+    """Of weights in training: the updates, or in a run the steps, that made them."""
+    changing: tuple[str, ...] = ()
+    """The parts of `variables` whose memory the next update takes over."""
 
 
 def load_pretrained(

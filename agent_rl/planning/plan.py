@@ -19,22 +19,25 @@ from jax.sharding import PartitionSpec as P
 from agent_rl import losses, presets
 from agent_rl.config import SCRATCH, Config
 from agent_rl.errors import UsageError
+from agent_rl.learning import packing, scoring, update
+from agent_rl.methods import hints
+from agent_rl.methods.skill_sd.writers import local_context
 from agent_rl.model import (
     BATCH,
     Model,
     abstract_variables,
     check_mesh,
+    fused,
     make_mesh,
     read_architecture,
     shardings,
 )
 from agent_rl.planning.topology import Chip, Slice
-from agent_rl.sampling import Sampler, batches, programs
-from agent_rl.sampling.sampler import DECODE_STEPS, decode_rows
+from agent_rl.runs import actor, learner, models
+from agent_rl.runs.models import check_fit
+from agent_rl.sampling import Engine, batches, programs
+from agent_rl.sampling.engine import DECODE_STEPS, decode_rows
 from agent_rl.sampling.weights import needs_copy, sampling_dtype
-from agent_rl.skills.writers import local_context
-from agent_rl.training import actor, fused, hints, learner, models, packing, scoring, update
-from agent_rl.training.models import check_fit
 
 SAMPLING, UPDATE, WORKING = "sampling", "update", "working memory"
 _STOP_IDS = (0, 1)
@@ -62,7 +65,7 @@ class Plan:
     chip: Chip
     held: dict[str, int]
     phases: list[Phase]
-    sampler: Sampler
+    sampler: Engine
     row_tokens: int
     fused: bool
 
@@ -114,7 +117,7 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
     planner.sampling(SAMPLING, student, sampler)
     if writer:
         arch, requests = writer.architecture, config.rollout.tasks * config.skills.per_group
-        writing = Sampler(arch, host, dtype, _STOP_IDS, local_context(config, arch), requests)
+        writing = Engine(arch, host, dtype, _STOP_IDS, local_context(config, arch), requests)
         # The student's own base runs the student's programs on fewer rows, so it needs no compiling.
         alike = writer.folder == student.folder and requests <= sampler.concurrency
         planner.sampling(f"skill writer's {SAMPLING}", writer, writing, planner.phases[0] if alike else None)
@@ -157,7 +160,7 @@ class _Planner:
         self._config, self._free, self._starting = config, free, starting
         self.phases: list[Phase] = []
 
-    def sampling(self, name: str, model: Model, sampler: Sampler, like: Phase | None = None) -> None:
+    def sampling(self, name: str, model: Model, sampler: Engine, like: Phase | None = None) -> None:
         copied = []
 
         def copy(path: tuple, leaf: Any, target: NamedSharding) -> jax.ShapeDtypeStruct:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
+from agent_rl.learning import packing, speed
 from agent_rl.model import Architecture
 from agent_rl.planning.plan import SAMPLING, UPDATE, WORKING, Plan
 from agent_rl.planning.topology import GIB
-from agent_rl.training import packing, speed
 
 
 def lines(plan: Plan, topology: str) -> Iterator[str]:

@@ -15,7 +15,7 @@ from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, Episode, Message, Task, Tool, ToolCall, Turn
 from agent_rl.rollout.conversations import Conversations
 from agent_rl.rollout.scheduler import Play
-from agent_rl.sampling import Request, Sampler
+from agent_rl.sampling import Engine, Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +101,7 @@ def too_long(tokens: int, config: RolloutConfig) -> str:
 class ModelPolicy(Policy):
     """Samples from a local model, inside `sampler.using`. With `record_hint`, hints are trained on too."""
 
-    def __init__(self, chat: Chat, sampler: Sampler, config: RolloutConfig, record_hint: bool = False):
+    def __init__(self, chat: Chat, sampler: Engine, config: RolloutConfig, record_hint: bool = False):
         self.chat, self.sampler, self.config, self.record_hint = chat, sampler, config, record_hint
         self.numbers = itertools.count()
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from agent_rl import seeds
 from agent_rl.config import RolloutConfig
-from agent_rl.endpoint import ContextFull, Endpoint, EndpointError
 from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, Message, Tool, Turn
+from agent_rl.rollout.endpoint import ContextFull, Endpoint, EndpointError
 from agent_rl.rollout.policies import Agent, Asked, Job, Policy, PolicyError, PromptTooLong, reply_limit
 from agent_rl.rollout.scheduler import Play
 

@@ -1,9 +1,11 @@
 """The sampling copy of the weights. Decoding under FSDP would gather the whole model for every token."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
@@ -27,17 +29,17 @@ def needs_copy(leaf: Any, dtype: Any, target: NamedSharding) -> bool:
     return leaf.dtype != dtype or not leaf.sharding.is_equivalent_to(target, leaf.ndim)
 
 
-def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
+def sampling_copy(variables: Any, mesh: Mesh, dtype: str, own: Collection[str] = ()) -> Any:
     """`variables` on this host's `mesh`, in the compute type and split over `tensor` only.
 
-    Every host must call it. A weight that is already in that form is not copied.
+    Every host must call it. A weight that is already in that form is copied only if its part is in `own`.
     """
     everywhere = jax.tree.leaves(variables)[0].sharding.mesh
 
     def copy(path: tuple, leaf: jax.Array, target: NamedSharding) -> jax.Array:
         kind = sampling_dtype(path, leaf, dtype)
         stored = storage_dtype(kind, mesh) if path[-1].key == "kernel" else kind
-        if needs_copy(leaf, stored, target):
+        if needs_copy(leaf, stored, target) or path[0].key in own:
             leaf = _cast(target, kind, stored)(leaf)
         shards = [shard.data for shard in leaf.addressable_shards]
         return jax.make_array_from_single_device_arrays(leaf.shape, NamedSharding(mesh, target.spec), shards)
@@ -47,4 +49,4 @@ def sampling_copy(variables: Any, mesh: Mesh, dtype: str) -> Any:
 
 @functools.cache
 def _cast(target: NamedSharding, dtype: Any, stored: Any) -> Any:
-    return jax.jit(lambda weight: weight.astype(dtype).view(stored), out_shardings=target)
+    return jax.jit(lambda weight: jnp.copy(weight.astype(dtype).view(stored)), out_shardings=target)

@@ -13,12 +13,12 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agent_rl.envs.faults import ContractError, EnvError, describe
+from agent_rl.envs.faults import ContractError, EnvError
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.envs.results import checked_step, rounded
 from agent_rl.envs.runners import make_runner
 from agent_rl.episode import REFUSED, Action, Task
-from agent_rl.errors import UsageError
+from agent_rl.errors import UsageError, describe
 from agent_rl.serving.fields import warn_unmet
 from agent_rl.serving.protocol import NO_THREAD, ApiError, ChatRequest, Reply, unsupported
 

@@ -13,8 +13,8 @@ import sys
 import tempfile
 
 from agent_rl.errors import UsageError
+from agent_rl.learning.speed import flops
 from agent_rl.model import locate, read_architecture
-from agent_rl.training.speed import flops
 from benchmarks.speed import processes, workload
 from benchmarks.speed.processes import Steps, Unavailable
 

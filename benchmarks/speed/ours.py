@@ -19,10 +19,11 @@ import agent_rl
 from agent_rl import presets, runtime
 from agent_rl.chat import Chat
 from agent_rl.chat.transcript import Transcript
+from agent_rl.learning import speed
+from agent_rl.methods.skill_sd.skill import FIELDS
 from agent_rl.model import default_dtype, locate
-from agent_rl.skills.skill import FIELDS
-from agent_rl.training import setup, speed
-from agent_rl.training.display import Display
+from agent_rl.runs import setup
+from agent_rl.runs.display import Display
 from benchmarks.speed import workload
 
 LARGEST_PACK, LARGEST_BATCH = 4096, 64

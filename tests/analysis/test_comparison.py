@@ -10,7 +10,7 @@ from scipy import stats
 
 from agent_rl.analysis.comparison import compare, format_table
 from agent_rl.analysis.intervals import crossed_mean
-from agent_rl.analysis.runs import load_arms
+from agent_rl.data.runs import load_arms
 from agent_rl.episode import End
 from agent_rl.errors import UsageError
 from tests.analysis.made_up import append, episode, record, start_run

@@ -6,7 +6,7 @@ import pytest
 from agent_rl import Action, Episode, Task, ToolCall, Turn, commands
 from agent_rl.analysis.mistakes import cut
 from agent_rl.analysis.statistics import summarize
-from agent_rl.envs.tasks import load_tasks
+from agent_rl.data.tasks import load_tasks
 from agent_rl.rollout.prefix import exchanges
 
 

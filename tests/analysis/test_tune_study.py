@@ -1,6 +1,7 @@
 import pytest
 
-from agent_rl import UsageError, studies
+from agent_rl import UsageError
+from agent_rl.runs import studies
 from benchmarks import tune_study
 from tests import small
 from tests.commands.test_compare import study_file

@@ -5,10 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from agent_rl import studies
 from agent_rl.commands import main
-from agent_rl.training import models, study
-from agent_rl.training.run import train
+from agent_rl.runs import models, studies, study
+from agent_rl.runs.run import train
 from tests import small
 
 BASE = {

@@ -12,7 +12,7 @@ from etils import epath
 
 from agent_rl import UsageError, commands
 from agent_rl.commands import evaluate, main
-from agent_rl.training import datasets
+from agent_rl.data import datasets
 
 
 def test_tasks_can_be_cut_again_after_a_full_disk(tmp_path, capsys):

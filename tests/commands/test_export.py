@@ -5,9 +5,9 @@ import pytest
 
 from agent_rl.chat import Chat
 from agent_rl.commands import main
-from agent_rl.training.models import load_model
-from agent_rl.training.run import train
-from agent_rl.training.scoring import token_logprobs
+from agent_rl.learning.scoring import token_logprobs
+from agent_rl.runs.models import load_model
+from agent_rl.runs.run import train
 from tests import checkpoints, small
 
 MESSAGES = [{"role": "user", "content": "train 1"}]
@@ -72,7 +72,7 @@ def test_bad_input_is_refused(small_run, tmp_path, capsys, flags, message):
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("writer", ["safetensors.numpy.save", "agent_rl.store.storage._write_through"])
+@pytest.mark.parametrize("writer", ["safetensors.numpy.save", "agent_rl.data.storage._write_through"])
 def test_an_export_can_be_tried_again_after_a_full_disk(writer, small_run, tmp_path, monkeypatch, capsys):
     def full(*args, **kwargs):
         raise OSError(28, "No space left on device")

@@ -8,7 +8,7 @@ from agent_rl import Action
 from agent_rl.chat import Chat
 from agent_rl.config import RolloutConfig
 from agent_rl.data.logs.reader import read_episodes
-from agent_rl.envs.tasks import load_tasks
+from agent_rl.data.tasks import load_tasks
 from agent_rl.rollout.recorded import tokenized
 from tests.chat.families import make_folder
 from tests.data.test_layouts import as_parquet

@@ -10,8 +10,8 @@ import pytest
 
 from agent_rl.commands import main
 from agent_rl.data.logs.reader import read_episodes
-from agent_rl.decisions import records
 from agent_rl.errors import UsageError
+from agent_rl.methods.decisions import records
 from tests.analysis.made_up import episode
 from tests.damage import damage
 from tests.data.made_up import ASK, TIDE, call, calling, fault, only, outline, read, result, said

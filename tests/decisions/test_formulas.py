@@ -6,10 +6,10 @@ from scipy import special
 
 from agent_rl import Decision, Episode, Task, losses
 from agent_rl.config import DecisionConfig
-from agent_rl.decisions import harness
-from agent_rl.decisions.calibration import Calibration, fit_temperature, fit_threshold, measures
-from agent_rl.decisions.knockout import knockout
-from agent_rl.decisions.teachers import mixed_target
+from agent_rl.methods.decisions import harness
+from agent_rl.methods.decisions.calibration import Calibration, fit_temperature, fit_threshold, measures
+from agent_rl.methods.decisions.knockout import knockout
+from agent_rl.methods.decisions.teachers import mixed_target
 
 
 @pytest.mark.parametrize(

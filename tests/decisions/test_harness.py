@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 
 from agent_rl import Action, Decision, ToolCall, UsageError, presets
-from agent_rl.decisions.answer_key import departs
-from agent_rl.decisions.calibration import Calibration
-from agent_rl.decisions.harness import Cast, decisions_of
-from agent_rl.decisions.menu import Menu, state_text
-from agent_rl.decisions.mistakes import Mistake, Script
-from agent_rl.decisions.prompts import prompt_text
-from agent_rl.decisions.teachers import mixed_target
 from agent_rl.envs import tool_env
 from agent_rl.episode import End
+from agent_rl.methods.decisions.answer_key import departs
+from agent_rl.methods.decisions.batch import within_letters
+from agent_rl.methods.decisions.calibration import Calibration
+from agent_rl.methods.decisions.evaluation import Examination
+from agent_rl.methods.decisions.harness import Cast, decisions_of
+from agent_rl.methods.decisions.menu import Menu, state_text
+from agent_rl.methods.decisions.mistakes import Mistake, Script
+from agent_rl.methods.decisions.prompts import prompt_text
+from agent_rl.methods.decisions.rig import DecisionRollout
+from agent_rl.methods.decisions.teachers import mixed_target
 from agent_rl.rollout.policies import Agent, Job, Policy, PromptTooLong
-from agent_rl.training.choosing.batch import within_letters
-from agent_rl.training.choosing.evaluation import Examination
-from agent_rl.training.choosing.rig import Rig
-from agent_rl.training.world import World
+from agent_rl.runs.tasks import open_environments
 from examples import tickets
 from tests.fake_endpoint import FakeEndpoint, completion
 
@@ -35,11 +35,11 @@ def rigged(env=tickets.Tickets, **changes):
     settings |= {"eval.max_validation_tasks": 14, "eval.max_test_tasks": 14}
     config = presets.resolve(settings | {key.replace("__", "."): value for key, value in changes.items()})
     with contextlib.ExitStack() as stack:
-        yield Rig(config, stack.enter_context(contextlib.closing(World(config, env))), None, stack)
+        yield DecisionRollout(config, stack.enter_context(open_environments(config, env)), None, stack)
 
 
 def play(rig, cast, index=BILLING):
-    return rig.play([Job(rig.world.tasks["train"][index])], cast)[0]
+    return rig.play([Job(rig.envs.tasks["train"][index])], cast)[0]
 
 
 def preferring(*answers):
@@ -98,7 +98,7 @@ def test_a_script_replays_a_mistake_and_the_harness_goes_on():
     script = Script(collections.Counter([Mistake("Which team for route", "billing", "support")]), 0.5)
     with rigged() as rig:
         episodes = rig.play(
-            [Job(rig.world.tasks["train"][BILLING], seed=n) for n in range(8)], Cast(script=script)
+            [Job(rig.envs.tasks["train"][BILLING], seed=n) for n in range(8)], Cast(script=script)
         )
     replayed = [episode for episode in episodes if "script" in actors(episode)]
     assert 0 < len(replayed) < 8 and all(e.success and e.metrics["executor_calls"] == 3 for e in episodes)
@@ -107,7 +107,7 @@ def test_a_script_replays_a_mistake_and_the_harness_goes_on():
 
 def test_the_scripted_executor_errs_at_its_rate_on_the_desk():
     with rigged(None, decision__error_rate=0.2) as rig:
-        jobs = [Job(task, seed=n) for n, task in enumerate(rig.world.tasks["train"][:150])]
+        jobs = [Job(task, seed=n) for n, task in enumerate(rig.envs.tasks["train"][:150])]
         episodes = rig.play(jobs, Cast())
     wrong = [any(d.gold and d.answer != d.gold for d in turn.decisions) for e in episodes for turn in e.turns]
     assert np.mean(wrong) == pytest.approx(0.2, abs=0.05)
@@ -122,7 +122,7 @@ def test_the_questions_of_all_episodes_are_scored_together():
         return [np.array([option == "finish" for option in d.options], float) for d in decisions]
 
     with rigged() as rig:
-        rig.play([Job(task) for task in rig.world.tasks["train"][:9]], Cast(score))
+        rig.play([Job(task) for task in rig.envs.tasks["train"][:9]], Cast(score))
     assert sizes == [9]
 
 
@@ -133,7 +133,7 @@ def test_a_chooser_samples_at_its_temperature():
         ]
 
     with rigged(rollout__max_turns=1) as rig:
-        jobs = [Job(rig.world.tasks["train"][0], seed=n, temperature=2.0) for n in range(200)]
+        jobs = [Job(rig.envs.tasks["train"][0], seed=n, temperature=2.0) for n in range(200)]
         firsts = [episode.turns[0].decisions[0] for episode in rig.play(jobs, Cast(score, shuffle=1))]
     assert np.mean([d.answer == "finish" for d in firsts]) == pytest.approx(0.75, abs=0.08)
     assert (

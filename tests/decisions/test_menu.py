@@ -5,8 +5,8 @@ import pytest
 
 from agent_rl import Action, Decision, ToolCall
 from agent_rl.config import DecisionConfig
-from agent_rl.decisions.menu import Menu, Special, state_text
-from agent_rl.decisions.mistakes import Mistake, Script, mine
+from agent_rl.methods.decisions.menu import Menu, Special, state_text
+from agent_rl.methods.decisions.mistakes import Mistake, Script, mine
 
 
 def tool(name, required=None, **properties):

@@ -8,8 +8,8 @@ from scipy import special
 
 from agent_rl import Decision, UsageError
 from agent_rl.config import EndpointConfig
-from agent_rl.decisions import records, teachers
-from agent_rl.endpoint import Endpoint
+from agent_rl.methods.decisions import records, teachers
+from agent_rl.rollout.endpoint import Endpoint
 from tests.damage import damage, damage_bytes
 from tests.fake_endpoint import FakeEndpoint, completion
 

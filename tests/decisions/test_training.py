@@ -11,14 +11,15 @@ import pytest
 from scipy import special
 
 import agent_rl
-from agent_rl import Decision, UsageError, commands, presets, studies
+from agent_rl import Decision, UsageError, commands, presets
 from agent_rl.chat import Chat
-from agent_rl.decisions import records
-from agent_rl.decisions.prompts import LETTERS, Prompts, prompt_text
-from agent_rl.training.display import Display
-from agent_rl.training.learner import Learner
-from agent_rl.training.setup import set_up
-from agent_rl.training.speed import Meter
+from agent_rl.learning.speed import Meter
+from agent_rl.methods.decisions import records
+from agent_rl.methods.decisions.prompts import LETTERS, Prompts, prompt_text
+from agent_rl.runs import studies
+from agent_rl.runs.display import Display
+from agent_rl.runs.learner import Learner
+from agent_rl.runs.setup import set_up
 from tests import checkpoints, small
 from tests.chat.families import make_folder
 from tests.training import pod

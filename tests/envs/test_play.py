@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from agent_rl.commands import main
+from agent_rl.data.tasks import load_tasks
 from agent_rl.envs import check, registry
 from agent_rl.envs.splits import check_disjoint
-from agent_rl.envs.tasks import load_tasks
 
 ROOT = pathlib.Path(__file__).parents[2]
 ECHO = """

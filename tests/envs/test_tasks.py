@@ -16,10 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_rl import Task, UsageError
-from agent_rl.envs import task_files, tasks
+from agent_rl.data import task_files, tasks
+from agent_rl.data.tasks import load_tasks
 from agent_rl.envs.sokoban import Sokoban
 from agent_rl.envs.splits import check_disjoint
-from agent_rl.envs.tasks import load_tasks
 
 TABLE = 'id,question,answer,family\na,"Two, plus 2?",4,sum\nb,Où est Zoë?,Köln,place\n'
 EXPECTED = [
@@ -227,7 +227,7 @@ OFFLINE = """
 PREPARE = """
     import numpy as np
     import tensorflow_datasets as tfds
-    from agent_rl.envs.tasks import load_tasks
+    from agent_rl.data.tasks import load_tasks
 
     class Sums(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
@@ -248,7 +248,7 @@ READ = """
     import pytest
     from agent_rl import UsageError
     from agent_rl.envs.splits import check_disjoint
-    from agent_rl.envs.tasks import load_tasks
+    from agent_rl.data.tasks import load_tasks
 
     def load(source):
         return load_tasks(source, "test", object)

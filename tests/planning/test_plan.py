@@ -14,11 +14,12 @@ import pytest
 
 from agent_rl import presets
 from agent_rl.commands import main
+from agent_rl.learning import speed
 from agent_rl.model import NO_WINDOW, Architecture, Model, init_params
 from agent_rl.planning import plan, plan_text, topology
+from agent_rl.runs import actor
+from agent_rl.runs.learner import Learner
 from agent_rl.sampling import memory
-from agent_rl.training import actor, speed
-from agent_rl.training.learner import Learner
 
 GIB = 2**30
 SMALL = {

@@ -31,7 +31,7 @@ def write_runs():
     command("export", "--workdir=lora", "--out=adapter", "--adapter")
     command("export", "--workdir=decisions", "--out=chooser")
     for name, config in runs.AUTO_RUNS.items():
-        with mock.patch("agent_rl.training.models.default_dtype", return_value=name.split("_")[1]):
+        with mock.patch("agent_rl.runs.models.default_dtype", return_value=name.split("_")[1]):
             agent_rl.train(config, name)
     pathlib.Path("study.json").write_text(json.dumps(runs.STUDY))
     command("compare", "--config=study.json", "--workdir=study")

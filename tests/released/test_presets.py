@@ -10,10 +10,11 @@ import pathlib
 import pytest
 
 import agent_rl
-from agent_rl import presets, studies
-from agent_rl.store.boards import wandb_id
-from agent_rl.store.folder import RunFolder, as_begun, read_config
-from agent_rl.training.setup import START
+from agent_rl import presets
+from agent_rl.runs import studies
+from agent_rl.runs.setup import START
+from agent_rl.runs.store.boards import wandb_id
+from agent_rl.runs.store.folder import RunFolder, as_begun, read_config
 from tests import small
 
 RELEASED = json.loads((pathlib.Path(__file__).parent / "presets.json").read_text())

@@ -5,7 +5,7 @@ import pytest
 
 from agent_rl import Action, End, Start, Step, Task, ToolCall, UsageError
 from agent_rl.rollout import history
-from agent_rl.rollout.arena import Arena
+from agent_rl.rollout.environments import Environments
 from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.text import shortened
 from tests import small
@@ -31,12 +31,19 @@ class Scripted:
 
 
 def play(*scripts, env=Scripted, **changes):
-    arena = Arena(env, small.config(**changes))
+    config = small.config(**changes)
+    envs = Environments(
+        env,
+        timeout=config.env.timeout,
+        reward=config.env.reward,
+        isolation=config.env.isolation,
+        **vars(config.rollout),
+    )
     jobs = [Job(Task(f"t{n}", {"steps": steps}), group=n) for n, steps in enumerate(scripts)]
     try:
-        return arena.play(jobs, ExpertPolicy())
+        return envs.play(jobs, ExpertPolicy())
     finally:
-        arena.close()
+        envs.close()
 
 
 def test_the_reward_is_the_sum_of_step_rewards_or_else_the_completion():

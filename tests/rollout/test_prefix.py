@@ -1,15 +1,14 @@
-import contextlib
 import dataclasses
 import json
 
 import pytest
 
 from agent_rl import Action, End, Task, ToolCall, UsageError, train
+from agent_rl.data.tasks import load_tasks
 from agent_rl.envs.desk import Desk
 from agent_rl.envs.splits import mixed, place_mistakes
-from agent_rl.envs.tasks import load_tasks
 from agent_rl.rollout.policies import ExpertPolicy, Job
-from agent_rl.training.world import World
+from agent_rl.runs.tasks import open_environments
 from tests import small
 
 WRONG = Action(calls=(ToolCall("find_order", {"customer": "Nobody"}),))
@@ -37,11 +36,11 @@ def test_the_agent_takes_over_where_the_record_ends():
         prefix(Action("Done."), "Go on."),
     ]
     config = small.config(env__name="desk", rollout__max_turns=6)
-    with contextlib.closing(World(config, splits=["train"])) as world:
+    with open_environments(config, splits=["train"]) as envs:
         jobs = [Job(dataclasses.replace(task, prefix=record)) for record in records]
-        fresh, helped, misled, changed, ended = episodes = world.arena.play(jobs, ExpertPolicy())
-        assert world.arena.play(jobs[3:], ExpertPolicy()) == episodes[3:]
-        summary = world.summarize(episodes)
+        fresh, helped, misled, changed, ended = episodes = envs.play(jobs, ExpertPolicy())
+        assert envs.play(jobs[3:], ExpertPolicy()) == episodes[3:]
+        summary = envs.summarize(episodes)
     assert helped.messages == fresh.messages and helped.turns == fresh.turns[1:]
     assert misled.success and [a for a, _ in misled.exchanges()] == [a for a, _ in fresh.exchanges()]
     assert (changed.end, ended.end, changed.turns) == (End.DIVERGED, End.DIVERGED, [])
@@ -74,9 +73,9 @@ def test_mistakes_stay_in_the_split_of_their_task(tmp_path):
     rows = [{"id": name, "prefix": record} for name in ("train1", "test5", "unknown")]
     rows.append({"id": "train2", "text": "another task of that name", "prefix": record})
     config = small.config(env__mistakes=write(tmp_path / "stuck.jsonl", rows), eval__max_test_tasks=2)
-    with contextlib.closing(World(config)) as world:
-        found = {split: [t for t in tasks if t.prefix] for split, tasks in world.tasks.items()}
-        assert (len(world.tasks["train"]), len(world.tasks["test"])) == (8, 3)
+    with open_environments(config) as envs:
+        found = {split: [t for t in tasks if t.prefix] for split, tasks in envs.tasks.items()}
+        assert (len(envs.tasks["train"]), len(envs.tasks["test"])) == (8, 3)
     assert found["train"] == [Task("train1", {"text": "train 1"}, "letters", "say 1", record)] * 2
     assert ([task.id for task in found["test"]], found["validation"]) == (["test5"], [])
 

@@ -7,12 +7,12 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from agent_rl.sampling import Request, Sampler, batches, programs
+from agent_rl.learning import packing, scoring
+from agent_rl.learning.speed import Meter
+from agent_rl.sampling import Engine, Request, batches, programs
+from agent_rl.sampling.engine import decode_rows
 from agent_rl.sampling.pages import Pages
-from agent_rl.sampling.sampler import decode_rows
 from agent_rl.sampling.weights import host_mesh
-from agent_rl.training import packing, scoring
-from agent_rl.training.speed import Meter
 from tests.model.plain import plain_logprobs
 from tests.training.trees import ARCH, mesh_of, random_model
 
@@ -21,7 +21,7 @@ PROMPT = list(range(5, 42))
 
 
 def make_sampler(model, stop_ids=(1, 2), cache_tokens=None):
-    return Sampler(ARCH, host_mesh(model.mesh), model.dtype, stop_ids, LENGTH, 8, cache_tokens)
+    return Engine(ARCH, host_mesh(model.mesh), model.dtype, stop_ids, LENGTH, 8, cache_tokens)
 
 
 def finish(sampler, requests):
@@ -172,7 +172,7 @@ def test_a_rows_shared_and_own_pages_are_its_context_however_groups_thin_out(see
 def test_decoding_never_copies_the_cache(kv_heads):
     arch = dataclasses.replace(ARCH, kv_heads=kv_heads)
     model = random_model(arch=arch)
-    sampler = Sampler(arch, model.mesh, "float32", (1,), LENGTH, 8, cache_tokens=2**16)
+    sampler = Engine(arch, model.mesh, "float32", (1,), LENGTH, 8, cache_tokens=2**16)
     rows, cache = batches.empty_rows(1, 8, 4, sampler.table_entries), (sampler.cache_shape,) * 2
     with jax.set_mesh(model.mesh):
         lowered = programs.decode.lower(

@@ -4,7 +4,7 @@ import json
 import urllib.error
 import urllib.request
 
-from agent_rl.training.batch import Batch
+from agent_rl.learning.batch import Batch
 
 
 def post(client, body, path="chat/completions", **headers):

@@ -12,9 +12,9 @@ import pytest
 
 from agent_rl.chat import Chat, train_tokenizer
 from agent_rl.rollout.policies import Job, ModelPolicy
+from agent_rl.runs.tasks import open_environments
 from agent_rl.sampling import SampleFuture
-from agent_rl.sampling.sampler import Sample
-from agent_rl.training.world import World
+from agent_rl.sampling.engine import Sample
 from tests import small
 from tests.chat.families import make_folder
 
@@ -75,8 +75,8 @@ def scripted(chat_of):
 @pytest.fixture
 def serve(scripted):
     """Serves scripted replies, and returns a client and the sampler."""
+    from agent_rl.rollout.service import Service
     from agent_rl.serving.server import Server
-    from agent_rl.serving.service import Service
 
     with contextlib.ExitStack() as stack:
 
@@ -103,9 +103,9 @@ def play(scripted, tmp_path):
         limits = {"rollout__max_tokens": 512, "rollout__max_reply_tokens": 40, "rollout__max_turns": 4}
         config = small.config(**limits | {"env__train_tasks": path} | changes)
         policy = scripted(replies, config.rollout, family)
-        with contextlib.closing(World(config, harness, ["train"])) as world:
-            jobs = [Job(world.tasks["train"][0], sibling) for sibling in range(count)]
-            return world.arena.play(jobs, policy), policy.sampler
+        with open_environments(config, harness, ["train"]) as envs:
+            jobs = [Job(envs.tasks["train"][0], sibling) for sibling in range(count)]
+            return envs.play(jobs, policy), policy.sampler
 
     return play
 

@@ -11,8 +11,8 @@ import pytest
 
 from agent_rl import End, Episode, UsageError, train
 from agent_rl.rollout.recorded import tokenized
-from agent_rl.training import health, metrics
-from agent_rl.training.world import World
+from agent_rl.runs import health, metrics
+from agent_rl.runs.tasks import open_environments
 from tests import small
 from tests.serving.clients import assert_trained_as_sampled
 
@@ -215,7 +215,7 @@ def test_a_harness_that_breaks_is_a_failed_environment(play):
 def test_a_harness_that_never_works_is_refused_before_a_model_loads(tmp_path, run, cause):
     (tmp_path / "tasks.csv").write_text("text\nhi\n")
     with pytest.raises(UsageError, match=cause):
-        World(small.config(env__train_tasks=tmp_path / "tasks.csv"), run)
+        open_environments(small.config(env__train_tasks=tmp_path / "tasks.csv"), run)
 
 
 def test_refusals_that_a_harness_swallows_are_counted_and_named(play, caplog):
@@ -299,7 +299,7 @@ def test_a_model_that_never_makes_the_demanded_call_has_an_outcome(play):
 
 def test_a_harness_needs_tasks():
     with pytest.raises(UsageError, match="env.train_tasks"):
-        World(small.config(env__harness="examples.desk_agent:run"))
+        open_environments(small.config(env__harness="examples.desk_agent:run"))
 
 
 @pytest.mark.parametrize(("observation", "end"), [("again", End.DONE), ("other", End.DIVERGED)])

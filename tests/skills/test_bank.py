@@ -9,12 +9,12 @@ import pytest
 
 from agent_rl import Action, End, Episode, Task, ToolCall, Turn, UsageError
 from agent_rl.config import SkillsConfig
+from agent_rl.methods.skill_sd import builtin, measures
+from agent_rl.methods.skill_sd.bank import Bank, credit
+from agent_rl.methods.skill_sd.library import Library
+from agent_rl.methods.skill_sd.skill import Skill, read_skills, to_document
+from agent_rl.methods.skill_sd.writers import FunctionWriter
 from agent_rl.rollout import history
-from agent_rl.skills import builtin, measures
-from agent_rl.skills.bank import Bank, credit
-from agent_rl.skills.library import Library
-from agent_rl.skills.skill import Skill, read_skills, to_document
-from agent_rl.skills.writers import FunctionWriter
 
 FIELDS = {"success_analysis": "é", "mistake_analysis": "b", "golden_workflow": "c"}
 

@@ -6,11 +6,11 @@ import pytest
 
 from agent_rl import Episode, Task, UsageError
 from agent_rl.episode import End, Turn
+from agent_rl.methods.skill_sd import prompts, writers
+from agent_rl.methods.skill_sd.library import Library
 from agent_rl.model import load_pretrained
-from agent_rl.skills import prompts, writers
-from agent_rl.skills.library import Library
-from agent_rl.training.models import load_model
-from agent_rl.training.run import train
+from agent_rl.runs.models import load_model
+from agent_rl.runs.run import train
 from tests import small
 from tests.fake_endpoint import FakeEndpoint, completion
 
@@ -163,7 +163,7 @@ def test_a_late_or_broken_local_model_costs_only_its_skills(parrot, monkeypatch)
     def exhausted(sampler):
         raise RuntimeError("RESOURCE_EXHAUSTED")
 
-    monkeypatch.setattr(writers.Sampler, "advance", exhausted)
+    monkeypatch.setattr(writers.Engine, "advance", exhausted)
     row, bank = collected(small.config(**settings), [episode()], load_model)
     assert not bank and "RESOURCE_EXHAUSTED" in row["skill_fault"]
 

@@ -7,7 +7,7 @@ import pytest
 from etils import epath
 
 from agent_rl.errors import UsageError
-from agent_rl.store import boards
+from agent_rl.runs.store import boards
 from tests import small
 
 ROWS = [
@@ -20,7 +20,7 @@ ROWS = [
 
 def mirror(workdir, logged, rows, **changes):
     config = small.config(warm_start__steps=5, **changes)
-    with contextlib.closing(boards.Boards(epath.Path(workdir), config, logged)) as mirrored:
+    with contextlib.closing(boards.MetricWriter(epath.Path(workdir), config, logged)) as mirrored:
         for row in rows:
             mirrored.log(row)
 

@@ -11,10 +11,10 @@ import pytest
 from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 
+from agent_rl.data import storage
 from agent_rl.errors import UsageError
 from agent_rl.model import make_mesh
-from agent_rl.store import storage
-from agent_rl.store.checkpoints import Checkpoints, Mark
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 
 VALUES = np.random.default_rng(0).standard_normal((64, 256), np.float32)
 STATE = {"best": None, "source": {"position": 12}}
@@ -27,7 +27,7 @@ def arrays(devices=1, scale=1):
 
 
 def step(number):
-    return Mark("grpo", number)
+    return CheckpointId("grpo", number)
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_a_state_that_still_parses_is_not_believed(two, old, new, message):
 
 def test_pruning_keeps_the_latest_the_best_and_the_warm_start(tmp_path):
     checkpoints = Checkpoints(epath.Path(tmp_path))
-    for mark in (Mark("warm_start", 1), Mark("warm_start", 9), *map(step, range(1, 7))):
+    for mark in (CheckpointId("warm_start", 1), CheckpointId("warm_start", 9), *map(step, range(1, 7))):
         best = {"step": 2} if mark.order >= step(2).order else None
         storage.write_document(checkpoints.folder / f"{mark}/state.json", {"best": best, "checksums": {}})
     for name in ("grpo-000007/arrays", "base", "my notes"):

@@ -9,9 +9,9 @@ import pytest
 
 from agent_rl import Episode, Task
 from agent_rl.errors import UsageError
-from agent_rl.store.checkpoints import Mark
-from agent_rl.store.folder import RunFolder
-from agent_rl.training.setup import START
+from agent_rl.runs.setup import START
+from agent_rl.runs.store.checkpoints import CheckpointId
+from agent_rl.runs.store.folder import RunFolder
 from tests import small
 from tests.training import pod
 
@@ -27,12 +27,12 @@ def log(folder, steps):
     for step in steps:
         folder.log_step({"stage": "grpo", "step": step, "loss": step / 7})
         for split in ("train", "validation", "test"):
-            folder.log_episodes(Mark("grpo", step), split, [(1.0, Episode(Task("a")))])
+            folder.log_episodes(CheckpointId("grpo", step), split, [(1.0, Episode(Task("a")))])
         folder.log_evals([{"stage": "grpo", "step": step, "split": "validation"}])
 
 
 def test_a_clone_that_is_not_installed_can_begin_a_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent_rl.store.folder._PACKAGES", ("no_such_package",))
+    monkeypatch.setattr("agent_rl.runs.store.folder._PACKAGES", ("no_such_package",))
     with begun(tmp_path):
         assert '"no_such_package": "not installed"' in (tmp_path / "config.json").read_text()
 
@@ -45,7 +45,7 @@ def test_a_second_run_in_the_folder_is_refused_until_the_first_ends(tmp_path):
             RunFolder(tmp_path, small.config())
         with pytest.raises(UsageError, match="Another process is training"):
             early.begin("tasks", "float32", START)
-    with begun(tmp_path, Mark("grpo", 1)) as folder:
+    with begun(tmp_path, CheckpointId("grpo", 1)) as folder:
         assert len(folder.earlier_metrics) == 1
 
 
@@ -78,7 +78,7 @@ def test_a_log_cut_anywhere_after_the_checkpoint_is_rewound_to_it(tmp_path):
     kept = b"".join(whole.splitlines(keepends=True)[:3])
     for end in random.Random(0).sample(range(len(kept), len(whole)), 8):
         (tmp_path / "metrics.jsonl").write_bytes(whole[:end] + b"\0" * (end % 3))
-        with begun(tmp_path, Mark("grpo", 3)):
+        with begun(tmp_path, CheckpointId("grpo", 3)):
             assert (tmp_path / "metrics.jsonl").read_bytes() == kept
     assert [row["step"] for row in small.rows(tmp_path, "evals.jsonl")] == [1, 2, 3]
     assert sorted(int(path.stem[-6:]) for path in tmp_path.glob("episodes/*-train-*")) == [1, 2, 3]
@@ -99,7 +99,7 @@ def test_the_config_bounds_the_episodes_and_tests_always_stay(tmp_path, keep):
 FULL_DISK = """
 import contextlib, pathlib, sys
 from agent_rl import commands
-from agent_rl.store.checkpoints import Checkpoints
+from agent_rl.runs.store.checkpoints import Checkpoints
 
 disk, config = pathlib.Path(sys.argv[1]), sys.argv[2]
 

@@ -9,10 +9,10 @@ import sys
 import numpy as np
 import pytest
 
+from agent_rl.data import storage
 from agent_rl.errors import UsageError
 from agent_rl.model import load_pretrained
-from agent_rl.store import storage
-from agent_rl.training.models import load_model
+from agent_rl.runs.models import load_model
 from tests import small
 from tests.training import pod
 
@@ -56,7 +56,7 @@ READ_BACK = """
 import sys
 from agent_rl import commands
 from agent_rl.model import export
-from agent_rl.training.models import load_model
+from agent_rl.runs.models import load_model
 
 run, report = sys.argv[1:]
 assert commands.main(["report", run, f"--out={report}"]) == 0
@@ -97,8 +97,8 @@ import json, sys
 import jax.numpy as jnp
 from agent_rl.errors import UsageError
 from agent_rl.store import locks, storage
-from agent_rl.store.checkpoints import Checkpoints, Mark
-from agent_rl.store.folder import RunFolder
+from agent_rl.runs.store.checkpoints import Checkpoints, CheckpointId
+from agent_rl.runs.store.folder import RunFolder
 from tests import small
 
 def refusal(action):
@@ -109,15 +109,15 @@ def refusal(action):
 
 def begin(workdir):
     folder = RunFolder(workdir, small.config())
-    folder.begin("tasks", "float32", Mark("base", 0))
+    folder.begin("tasks", "float32", CheckpointId("base", 0))
     return folder
 
 locks.RENEW_SECONDS = 0.5
 folder = begin(sys.argv[1])
 said = {"second": refusal(lambda: begin(sys.argv[1])), "bucket": refusal(lambda: begin("gs://absent/run"))}
 checkpoints, arrays = Checkpoints(folder.path), {"trainable": jnp.ones(4)}
-checkpoints.save(Mark("grpo", 1), arrays, {})
-said["save"] = refusal(lambda: checkpoints.save(Mark("grpo", 2), arrays, {}))
+checkpoints.save(CheckpointId("grpo", 1), arrays, {})
+said["save"] = refusal(lambda: checkpoints.save(CheckpointId("grpo", 2), arrays, {}))
 said["marks"] = [mark.step for mark in checkpoints.marks()]
 folder.close()
 

@@ -15,11 +15,11 @@ import jax
 from jax._src.lib import _jax
 
 from agent_rl import commands, hosts
-from agent_rl.rollout.arena import Arena
-from agent_rl.skills.library import Library
-from agent_rl.store import locks
-from agent_rl.training import loop
-from agent_rl.training.learner import Learner
+from agent_rl.methods.skill_sd.library import Library
+from agent_rl.rollout.environments import Environments
+from agent_rl.runs import loop
+from agent_rl.runs.learner import Learner
+from agent_rl.runs.store import locks
 
 MISHAP = json.loads(os.environ.get("MISHAP", "{}"))
 now = {"step": None}
@@ -42,7 +42,7 @@ def note_step(loop, stage, mark, monitor):
     now["step"] = mark.step
 
 
-@before(Arena, "_attempt")
+@before(Environments, "_attempt")
 def while_playing(*_):
     if due("sleep"):
         time.sleep(MISHAP["seconds"])
@@ -54,7 +54,7 @@ def while_playing(*_):
         raise RuntimeError("the simulator is gone")
 
 
-@before(Arena, "_settle_reward")
+@before(Environments, "_settle_reward")
 def while_scoring(*_):
     if due("hang"):
         time.sleep(3600)

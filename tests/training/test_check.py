@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from agent_rl.commands import main
-from agent_rl.sampling import Sample, Sampler
-from agent_rl.store.checkpoints import Checkpoints
-from agent_rl.training import check
+from agent_rl.runs import check
+from agent_rl.runs.store.checkpoints import Checkpoints
+from agent_rl.sampling import Engine, Sample
 from tests import small
 
 MESH = {"mesh__fsdp": 4, "mesh__tensor": 2}
@@ -35,7 +35,7 @@ def test_a_sound_setup_passes_and_leaves_the_folder_as_it_was(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_each_fault_fails_its_own_verdict(tmp_path, capsys, monkeypatch):
-    complete, restore = Sampler._complete, Checkpoints.restore
+    complete, restore = Engine._complete, Checkpoints.restore
 
     def biased(*arguments):
         sample = complete(*arguments)
@@ -46,7 +46,7 @@ def test_each_fault_fails_its_own_verdict(tmp_path, capsys, monkeypatch):
         state["trainable"]["params"]["final_norm"] *= np.float32(1.001)
         return state
 
-    monkeypatch.setattr(Sampler, "_complete", biased)
+    monkeypatch.setattr(Engine, "_complete", biased)
     monkeypatch.setattr(Checkpoints, "restore", altered)
     assert main(["train", f"--config={small.config_file(tmp_path, **MESH)}", "--check"]) == 1
     failed = {name for name, verdict in verdicts(capsys).items() if verdict == "FAIL"}

@@ -2,7 +2,7 @@ import re
 
 import agent_rl
 from agent_rl.commands import main
-from agent_rl.training import display
+from agent_rl.runs import display
 from tests import small
 
 

@@ -12,12 +12,12 @@ import pytest
 
 from agent_rl import UsageError, train
 from agent_rl.commands import main
+from agent_rl.learning import update
 from agent_rl.rollout import outages
-from agent_rl.store import checkpoints
-from agent_rl.training import update
-from agent_rl.training.loop import Loop
-from agent_rl.training.models import load_model
-from agent_rl.training.saving import Saver
+from agent_rl.runs.loop import Loop
+from agent_rl.runs.models import load_model
+from agent_rl.runs.saving import Saver
+from agent_rl.runs.store import checkpoints
 from tests import small
 
 HERE = "tests.training.test_endings"

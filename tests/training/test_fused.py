@@ -9,9 +9,10 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn_rules
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from agent_rl.model import NO_WINDOW, Architecture, forward, init_params, make_mesh
-from agent_rl.training import check, fused, packing, scoring
-from agent_rl.training.attention import tree_attention
+from agent_rl.learning import packing, scoring
+from agent_rl.model import NO_WINDOW, Architecture, forward, fused, init_params, make_mesh
+from agent_rl.model.attention import tree_attention
+from agent_rl.runs import check
 
 ARCH = Architecture(64, 32, 32, 2, heads=4, kv_heads=2, head_dim=64, context=512, windows=(NO_WINDOW, 40))
 KERNELS = {name: functools.partial(getattr(fused, name), interpret=True) for name in ("splash", "cudnn")}

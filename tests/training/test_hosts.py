@@ -8,7 +8,7 @@ import pytest
 
 from agent_rl import hosts
 from agent_rl.errors import UsageError
-from agent_rl.training.models import load_model
+from agent_rl.runs.models import load_model
 from tests import small
 from tests.training import pod
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from agent_rl.training import packing
-from agent_rl.training.batch import Batch
+from agent_rl.learning import packing
+from agent_rl.learning.batch import Batch
 from tests.training.trees import plain_rows, random_episodes
 
 

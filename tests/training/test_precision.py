@@ -10,9 +10,10 @@ from etils import epath
 
 import agent_rl
 from agent_rl.commands import main
+from agent_rl.learning import scoring
 from agent_rl.model import make_mesh, rounding
-from agent_rl.store.checkpoints import Mark
-from agent_rl.training import check, inferred_dtype, models, scoring
+from agent_rl.runs import check, inferred_dtype, models
+from agent_rl.runs.store.checkpoints import CheckpointId
 from tests import checkpoints, small
 from tests.released import runs as released
 
@@ -68,7 +69,7 @@ def arrived(change, due):
 
 
 def masters(workdir, stage, step):
-    return models.restored(epath.Path(workdir), Mark(stage, step), MESH, "bfloat16")
+    return models.restored(epath.Path(workdir), CheckpointId(stage, step), MESH, "bfloat16")
 
 
 def replies(path):
@@ -197,7 +198,7 @@ def test_a_released_run_shows_what_auto_meant_and_goes_on_in_that_type(stored, a
 
 def test_a_released_bfloat16_run_is_spread_on_resuming_and_keeps_its_policy(stored):
     config = models.with_dtype(small.config(model__name="export"), "bfloat16")
-    model = models.resumed_student(config, epath.Path(stored / "auto_bfloat16"), Mark("sft", 2), MESH)
+    model = models.resumed_student(config, epath.Path(stored / "auto_bfloat16"), CheckpointId("sft", 2), MESH)
     policy = dataclasses.replace(
         model, variables={"params": rounding.policy(model.variables["params"], "bfloat16")}
     )

@@ -15,9 +15,9 @@ import agent_rl
 from agent_rl import Start
 from agent_rl.commands import main
 from agent_rl.model import locate
-from agent_rl.store.checkpoints import Checkpoints, Mark
-from agent_rl.training import health
-from agent_rl.training.display import Display
+from agent_rl.runs import health
+from agent_rl.runs.display import Display
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 from tests import small
 from tests.checkpoints import reference_logprobs
 
@@ -60,9 +60,9 @@ def test_a_run_tests_each_stage_keeps_its_best_and_continues_when_steps_rise(tmp
         (*end, t) for end in (("base", 0), ("warm_start", 2), ("skill_sd", best)) for t in (0.7, 0)
     ]
     assert set(Checkpoints(run).marks()) == {
-        Mark("warm_start", 2),
-        Mark("skill_sd", best),
-        Mark("skill_sd", 4),
+        CheckpointId("warm_start", 2),
+        CheckpointId("skill_sd", best),
+        CheckpointId("skill_sd", 4),
     }
     np.testing.assert_array_equal(
         *(small.flat(agent_rl.load_model(run, step=s).variables) for s in ("best", best))
@@ -95,7 +95,7 @@ def test_four_steps_equal_two_then_a_new_process_then_two(tmp_path):
         "checkpoints/skill_sd-000004/state.json",
     ):
         assert (whole / name).read_bytes() == (split / name).read_bytes()
-    checksums = Checkpoints(whole).state(Mark("skill_sd", 4))["checksums"]
+    checksums = Checkpoints(whole).state(CheckpointId("skill_sd", 4))["checksums"]
     assert set(checksums) == {"trainable", "optimizer", "teacher", "reference"}
     np.testing.assert_array_equal(*(small.flat(agent_rl.load_model(run).variables) for run in (whole, split)))
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import agent_rl
-from agent_rl.sampling import Request, Sampler
+from agent_rl.sampling import Engine, Request
 from tests.checkpoints import FAMILIES, reference_logprobs, write_checkpoint
 from tests.training.trees import random_model
 
 
 def sample(model, ids, count):
-    sampler = Sampler(model.architecture, model.mesh, model.dtype, (), len(ids) + count, 1)
+    sampler = Engine(model.architecture, model.mesh, model.dtype, (), len(ids) + count, 1)
     with sampler.using(model.variables):
         future = sampler.submit(Request(0, ids, count, 1.0, seed=0))
         while not future.done():

@@ -9,8 +9,9 @@ import pytest
 
 import agent_rl
 from agent_rl import Step
-from agent_rl.training import hints, packing, speed, update
-from agent_rl.training.learner import Learner
+from agent_rl.learning import packing, speed, update
+from agent_rl.methods import hints
+from agent_rl.runs.learner import Learner
 from tests import small
 from tests.training.trees import ARCH
 

@@ -8,10 +8,11 @@ import pytest
 import agent_rl
 from agent_rl import UsageError, presets
 from agent_rl.commands import main
-from agent_rl.store import folder, forks, steering, storage
-from agent_rl.store.checkpoints import Checkpoints, Mark
-from agent_rl.training import study
-from agent_rl.training.display import Display
+from agent_rl.data import storage
+from agent_rl.runs import study
+from agent_rl.runs.display import Display
+from agent_rl.runs.store import folder, forks, steering
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 from tests import small
 
 SETTINGS = {
@@ -48,7 +49,7 @@ def header(path):
 
 
 def state(path, step):
-    return Checkpoints(storage.absolute(path)).state(Mark("grpo", step))
+    return Checkpoints(storage.absolute(path)).state(CheckpointId("grpo", step))
 
 
 def contents(path):
@@ -69,7 +70,7 @@ def test_a_change_is_used_printed_stored_and_reported(run, capsys):
 
 
 def test_other_numbers_of_tasks_are_tested_again_and_old_scores_do_not_compete(run):
-    Checkpoints(storage.absolute(run)).replace_best(Mark("grpo", 3), {"step": 2, "score": [9.0]})
+    Checkpoints(storage.absolute(run)).replace_best(CheckpointId("grpo", 3), {"step": 2, "score": [9.0]})
     assert train(run, "--config.eval.max_test_tasks=3", "--config.eval.max_validation_tasks=1") == 0
     tests = [row for row in small.rows(run, "evals.jsonl") if row["split"] == "test"]
     assert [(row["step"], row["tasks"]) for row in tests] == [(0, 2), (1, 2), (2, 3)]
@@ -156,5 +157,7 @@ def test_a_fork_has_no_round_of_decisions_from_later_weights(tmp_path, step, rou
         (source / f"decisions/train-{number}.jsonl").touch()
     values = json.loads(presets.load_config(config).to_json())
     (source / "config.json").write_text(json.dumps({"format_version": 2, "config": values}))
-    forks.branch(storage.absolute(source), Mark("decision_sft", step), storage.absolute(tmp_path / "new"), {})
+    forks.branch(
+        storage.absolute(source), CheckpointId("decision_sft", step), storage.absolute(tmp_path / "new"), {}
+    )
     assert len(list(tmp_path.glob("new/decisions/*"))) == rounds

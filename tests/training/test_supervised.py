@@ -1,4 +1,3 @@
-import contextlib
 import json
 
 import numpy as np
@@ -7,14 +6,14 @@ import pytest
 from agent_rl import UsageError
 from agent_rl.chat import Chat
 from agent_rl.commands import main
+from agent_rl.learning.speed import Meter
+from agent_rl.methods.supervised import Supervised
 from agent_rl.rollout.policies import ExpertPolicy, Job
-from agent_rl.training.models import load_model
-from agent_rl.training.recorded_data import read_recorded
-from agent_rl.training.run import train
-from agent_rl.training.scratch import describe_scratch
-from agent_rl.training.speed import Meter
-from agent_rl.training.supervised import Supervised
-from agent_rl.training.world import World
+from agent_rl.runs.models import load_model
+from agent_rl.runs.recorded_data import read_recorded
+from agent_rl.runs.run import train
+from agent_rl.runs.scratch import describe_scratch
+from agent_rl.runs.tasks import open_environments
 from tests import small
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -73,11 +72,11 @@ def lessons(tmp_path):
         (tmp_path / "logs.jsonl").write_text("\n".join(lines))
         settings = {"sft__data": tmp_path / "logs.jsonl", "sft__batch_size": 1, "env__shuffle": False}
         config = small.config(method="sft", **settings | changes)
-        with contextlib.closing(World(config)) as world:
-            recorded = read_recorded(config, world)
-            describe_scratch(config, world, recorded, tmp_path)
+        with open_environments(config) as envs:
+            recorded = read_recorded(config, envs)
+            describe_scratch(config, envs, recorded, tmp_path)
             chat = Chat.load(tmp_path)
-            source = Supervised(config, world, chat, recorded)
+            source = Supervised(config, envs, chat, recorded)
             return chat, [source.lesson(step + 1, Meter()).batch.episodes[0] for step in range(steps)]
 
     return make
@@ -139,11 +138,11 @@ def test_error_free_fills_batches_with_episodes_that_met_no_error(tmp_path, from
     data = {"sft__data": tmp_path / "desk.jsonl"} if from_file else {}
     settings = {"env__name": "desk", "rollout__max_turns": 6, "rollout__max_tokens": 1024}
     config = small.config(method="sft", sft__error_free=error_free, sft__batch_size=8, **settings | data)
-    with contextlib.closing(World(config)) as world:
-        played = world.arena.play([Job(task) for task in world.tasks["train"][:40]], ExpertPolicy())
+    with open_environments(config) as envs:
+        played = envs.play([Job(task) for task in envs.tasks["train"][:40]], ExpertPolicy())
         (tmp_path / "desk.jsonl").write_text("\n".join(json.dumps(e.to_record()) for e in played))
-        describe_scratch(config, world, [], tmp_path)
-        source = Supervised(config, world, Chat.load(tmp_path), read_recorded(config, world))
+        describe_scratch(config, envs, [], tmp_path)
+        source = Supervised(config, envs, Chat.load(tmp_path), read_recorded(config, envs))
         episodes = [episode for step in (1, 2) for episode in source.lesson(step, Meter()).batch.episodes]
     assert len({episode.task.id for episode in episodes}) == 16
     assert any("Error" in str(episode.messages) for episode in episodes) != error_free

@@ -1,6 +1,5 @@
 """Which replies are taught, and how the preview and the report show that."""
 
-import contextlib
 import json
 import re
 
@@ -11,12 +10,12 @@ from agent_rl.analysis.report import write_report
 from agent_rl.chat import Chat
 from agent_rl.commands import main
 from agent_rl.episode import Episode, Task, Turn
-from agent_rl.training import packing
-from agent_rl.training.recorded_data import read_recorded
-from agent_rl.training.run import train
-from agent_rl.training.speed import Meter
-from agent_rl.training.supervised import Supervised
-from agent_rl.training.world import World
+from agent_rl.learning import packing
+from agent_rl.learning.speed import Meter
+from agent_rl.methods.supervised import Supervised
+from agent_rl.runs.recorded_data import read_recorded
+from agent_rl.runs.run import train
+from agent_rl.runs.tasks import open_environments
 from tests import small
 from tests.chat.families import TOOLS, assistant, make_folder, results, tool, user
 
@@ -38,8 +37,8 @@ def taught(tmp_path):
     def taught(family, **settings):
         config = small.config(**{"sft__batch_size": 1, "rollout__max_tokens": 4096} | settings)
         chat = Chat.load(make_folder(family, tmp_path))
-        with contextlib.closing(World(config)) as world:
-            lesson = Supervised(config, world, chat, read_recorded(config, world)).lesson(1, Meter())
+        with open_environments(config) as envs:
+            lesson = Supervised(config, envs, chat, read_recorded(config, envs)).lesson(1, Meter())
         (packed,) = packing.pack(lesson.batch.segments(lesson.trained), 1, 8192)
         places = packed.origins[0]
         entries = packed.pack.entries[0][places >= 0][places[places >= 0].argsort()]

@@ -9,11 +9,11 @@ import pytest
 
 from agent_rl import UsageError
 from agent_rl.config import OptimizerConfig
+from agent_rl.learning import logits, packing, scoring, update
+from agent_rl.learning.batch import Batch
+from agent_rl.learning.speed import Meter
 from agent_rl.losses import Tokens
-from agent_rl.training import logits, packing, scoring, update
-from agent_rl.training.batch import Batch
-from agent_rl.training.learner import Learner, Lesson, learning_rate, make_objective
-from agent_rl.training.speed import Meter
+from agent_rl.runs.learner import Learner, Lesson, learning_rate, make_objective
 from tests import small
 from tests.model.plain import plain_logprobs
 from tests.training.trees import ARCH, mesh_of, plain_rows, random_episodes, random_model

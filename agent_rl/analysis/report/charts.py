@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from agent_rl.analysis.runs import Row, number
+from agent_rl.data.runs import Row, number
 
 MAX_POINTS = 60
 

@@ -9,7 +9,7 @@ import numpy as np
 from agent_rl.analysis.intervals import wilson
 from agent_rl.analysis.report.charts import Axis, Chart
 from agent_rl.analysis.report.figures import Arms
-from agent_rl.analysis.runs import Row, Run, number
+from agent_rl.data.runs import Row, StoredRun, number
 
 _COLUMNS = {
     "success": ("Success", ".1%"),
@@ -32,7 +32,7 @@ class Table:
     model_labelled: bool
 
 
-def _coldest(runs: Sequence[Run], stage: str | None = None) -> list[Row]:
+def _coldest(runs: Sequence[StoredRun], stage: str | None = None) -> list[Row]:
     """Each run's test row at its lowest temperature, after `stage` or at its end."""
     tests = (run.tests(stage) if stage else run.results() for run in runs)
     return [rows[min(rows)] for rows in tests if rows and "executor_calls" in rows[min(rows)]]
@@ -88,7 +88,7 @@ def decision_charts(arms: Arms) -> list[Chart]:
     return charts
 
 
-def _reliability(runs: Sequence[Run]) -> list[list[float]]:
+def _reliability(runs: Sequence[StoredRun]) -> list[list[float]]:
     """The seeds' bins are pooled."""
     pooled = collections.defaultdict(list)
     for row in _coldest(runs):
@@ -102,7 +102,7 @@ def _reliability(runs: Sequence[Run]) -> list[list[float]]:
     return curve
 
 
-def _trade_off(runs: Sequence[Run], key: str, scale: int) -> list[list[float]]:
+def _trade_off(runs: Sequence[StoredRun], key: str, scale: int) -> list[list[float]]:
     """A point for each threshold, for the fitted gate, and for the executor alone."""
     groups = collections.defaultdict(list)
     for row in _coldest(runs):

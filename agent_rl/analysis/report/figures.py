@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from agent_rl.analysis.report.charts import Chart, chart
 from agent_rl.analysis.report.viewer import clip
-from agent_rl.analysis.runs import Row, Run, number, stage_order
+from agent_rl.data.runs import Row, StoredRun, number, stage_order
 
 MAX_OTHER_CHARTS = 60
 
@@ -26,7 +26,7 @@ _TRAINING = {
 }
 _SHARES = {"success", "completion", "loop_rate", "looping_negative_advantage", "flat_groups", "skill_share"}
 
-Arms = Mapping[str, Sequence[Run]]
+Arms = Mapping[str, Sequence[StoredRun]]
 
 
 def validation_charts(arms: Arms) -> list[Chart]:
@@ -40,7 +40,7 @@ def validation_charts(arms: Arms) -> list[Chart]:
     return _marked(charts, arms, 2)
 
 
-def validation_rows(run: Run, temperature: float) -> list[Row]:
+def validation_rows(run: StoredRun, temperature: float) -> list[Row]:
     """The method's rows. Its step 0 is where the stage before it ended."""
     rows = [
         row for row in run.evals if row.get("split") == "validation" and row["temperature"] == temperature

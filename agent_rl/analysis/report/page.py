@@ -15,7 +15,7 @@ from agent_rl.analysis.report.decisions import decision_charts, decision_table
 from agent_rl.analysis.report.figures import Arms, changes, training_charts, validation_charts
 from agent_rl.analysis.report.targets import first_targets
 from agent_rl.analysis.report.viewer import clip, sample_episodes
-from agent_rl.analysis.runs import Run, load_arms, number
+from agent_rl.data.runs import StoredRun, load_arms, number
 from agent_rl.errors import UsageError
 
 MAX_ARMS = 24
@@ -92,7 +92,7 @@ def _render(arms: Arms, comparison: Comparison) -> str:
     )
 
 
-def _earlier_stages(runs: Sequence[Run]) -> dict[str, list[Result]]:
+def _earlier_stages(runs: Sequence[StoredRun]) -> dict[str, list[Result]]:
     """Where an arm started: the results of each stage before its last."""
     final_stages = {row["stage"] for run in runs for row in run.results().values()}
     return {
@@ -121,7 +121,7 @@ def _skill_banks(arms: Arms) -> list[dict[str, Any]]:
     return banks
 
 
-def _first_bank(name: str, runs: Sequence[Run]) -> dict[str, Any] | None:
+def _first_bank(name: str, runs: Sequence[StoredRun]) -> dict[str, Any] | None:
     for run in runs:
         if skills := sorted(run.skills(), key=lambda skill: -(number(skill.get("step")) or 0)):
             return {"run": f"{name}, seed {run.seed}", "total": len(skills), "skills": skills}

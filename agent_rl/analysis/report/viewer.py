@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from agent_rl.analysis.loops import Loops, find_loops, find_text_loop
-from agent_rl.analysis.runs import EpisodeFile, Run, episode_files, number
+from agent_rl.data.runs import EpisodeFile, StoredRun, episode_files, number
 from agent_rl.episode import Action, Episode, Message, Turn
 from agent_rl.text import shortened
 
@@ -20,7 +20,7 @@ MAX_CHARACTERS = 4000
 MAX_TOKENS = 1500
 
 
-def sample_episodes(arms: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
+def sample_episodes(arms: Mapping[str, Sequence[StoredRun]]) -> list[dict[str, Any]]:
     """A sample of the batches that show most: each stage's last evaluation and last training step."""
     by_seed = itertools.zip_longest(*([(name, run) for run in runs] for name, runs in arms.items()))
     runs = list(filter(None, itertools.chain(*by_seed)))[: max(MAX_RUNS, len(arms))]
@@ -44,7 +44,7 @@ def sample_episodes(arms: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
     return samples
 
 
-def _telling_batches(run: Run) -> list[EpisodeFile]:
+def _telling_batches(run: StoredRun) -> list[EpisodeFile]:
     """Newest first."""
     last = {(batch.stage, batch.split): batch for batch in episode_files(run.folder)}
     kept = [b for b in last.values() if b.split != "validation" or (b.stage, "test") not in last]

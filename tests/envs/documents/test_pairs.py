@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 from reportlab.lib.pdfencrypt import StandardEncryption
 
-from agent_rl.envs import tasks
+from agent_rl.data import tasks
 from agent_rl.envs.documents import Documents, articles, pdf
 from agent_rl.envs.splits import check_disjoint
 from agent_rl.errors import UsageError

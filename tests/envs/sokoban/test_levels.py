@@ -2,7 +2,7 @@ import pytest
 
 from agent_rl.envs.sokoban import Sokoban
 from agent_rl.errors import UsageError
-from agent_rl.skills.skill import Skill
+from agent_rl.methods.skill_sd.skill import Skill
 
 CLEAN = "  ####\n###  #\n#@$ .#\n# *  #\n######\n"
 BOARD = "######\n###__#\n#@$_.#\n#_*__#\n######"

@@ -1,0 +1,1 @@
+"""Batches, scores and updates. Nothing here knows a config."""

@@ -1,0 +1,88 @@
+"""Log-probabilities of a decision's options: one forward pass, and logits for their letters only."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from agent_rl.learning import packing, scoring
+from agent_rl.learning.speed import Meter
+from agent_rl.model import Architecture, Model, Variables, forward, output_embedding
+from agent_rl.model.attention import tree_attention
+from agent_rl.model.rounding import nearest
+from agent_rl.model.sharding import look_up
+
+DECISIONS_PER_TOKEN = 0.125
+"""The room that a row has for decisions. Each takes several tokens of its own, unless siblings share it."""
+
+
+class Options(NamedTuple):
+    """What the update is given of each decision in a pack."""
+
+    letters: Int[Array, "rows letters"]
+    counts: Int[Array, "rows entries"]
+    chosen: Int[Array, "rows entries"]
+    target: Float[Array, "rows entries letters"]
+    reference_logp: Float[Array, "rows entries letters"]
+
+
+def segment(ids: Sequence[int], origin: int) -> packing.Segment:
+    """A prompt, and a place for its answer."""
+    return packing.Segment(np.array([*ids, 0], np.int32), np.array([len(ids)]), origin)
+
+
+def pack_option_logprobs(
+    variables: Variables,
+    pack: packing.Pack,
+    letters: Int[Array, "rows letters"],
+    counts: Int[Array, "rows entries"],
+    temperature: Array,
+    arch: Architecture,
+    dtype: str,
+    remat: str,
+) -> Float[Array, "rows entries letters"]:
+    """The log-softmax over each decision's first `counts` letters, and −∞ for the others."""
+    attend = tree_attention(pack.tree)
+    hidden, _ = forward(variables, arch, pack.tokens, pack.tree.positions, attend, dtype=dtype, remat=remat)
+    nodes = jnp.take_along_axis(pack.targets.nodes, pack.entries, axis=1)
+    states = jnp.take_along_axis(hidden, nodes[..., None], axis=1)
+    rows = nearest(look_up(output_embedding(variables, arch), letters), dtype)
+    logits = jnp.einsum("rew,rlw->rel", states, rows, precision="highest") / temperature
+    return jax.nn.log_softmax(logits, where=jnp.arange(letters.shape[1]) < counts[..., None])
+
+
+@functools.partial(jax.jit, static_argnames=("arch", "dtype"))
+def _score_pack(
+    variables: Variables, inputs: tuple, temperature: Array, *, arch: Architecture, dtype: str
+) -> Float[Array, "rows entries letters"]:
+    pack, letters, counts = inputs
+    logp = pack_option_logprobs(variables, pack, letters, counts, temperature, arch, dtype, "none")
+    return jax.lax.with_sharding_constraint(logp, P())
+
+
+def score(
+    model: Model,
+    segments: Sequence[packing.Segment],
+    letters: Sequence[int],
+    counts: np.ndarray,
+    temperature: float,
+    pack_tokens: int,
+    meter: Meter,
+) -> np.ndarray:
+    """A row for each of `counts`, with a value for each letter: NaN for a decision outside `segments`."""
+    rows, results = scoring.batch_rows(model.mesh), []
+    tiled = np.tile(np.array(letters, np.int32), (rows, 1))
+    with jax.set_mesh(model.mesh):
+        for packed in packing.pack(segments, rows, pack_tokens, DECISIONS_PER_TOKEN):
+            inputs = scoring.split_rows((packed.pack, tiled, counts[packed.origins]), model.mesh)
+            values = _score_pack(
+                model.variables, inputs, np.float32(temperature), arch=model.architecture, dtype=model.dtype
+            )
+            results.append((packed.origins, values))
+            meter.count(model.architecture, packed.tokens, 0, slots=packed.pack.tokens.size)
+    return scoring.unpack(results, (len(counts), len(letters)))

@@ -1,0 +1,94 @@
+"""Log-probabilities of action tokens under a model."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
+
+from agent_rl import stopping
+from agent_rl.errors import UsageError
+from agent_rl.learning import packing
+from agent_rl.learning.logits import target_logprobs
+from agent_rl.learning.speed import Meter
+from agent_rl.model import BATCH, Architecture, Model, Variables, forward, output_embedding
+from agent_rl.model.attention import tree_attention
+
+_SMALLEST_PACK = 256
+
+
+def pack_logprobs(
+    variables: Variables, pack: packing.Pack, temperature: Array, arch: Architecture, dtype: str, remat: str
+) -> Float[Array, "rows entries"]:
+    """The log-probability of each entry. Student, teacher and reference all run this."""
+    attend = tree_attention(pack.tree)
+    hidden, _ = forward(variables, arch, pack.tokens, pack.tree.positions, attend, dtype=dtype, remat=remat)
+    unique = target_logprobs(hidden, output_embedding(variables, arch), pack.targets, temperature, dtype)
+    return jnp.take_along_axis(unique, pack.entries, axis=1)
+
+
+@functools.partial(jax.jit, static_argnames=("arch", "dtype"))
+def score_pack(
+    variables: Variables, pack: packing.Pack, temperature: Array, *, arch: Architecture, dtype: str
+) -> Float[Array, "rows entries"]:
+    return jax.lax.with_sharding_constraint(
+        pack_logprobs(variables, pack, temperature, arch, dtype, "none"), P()
+    )
+
+
+def batch_rows(mesh: Mesh) -> int:
+    return mesh.size // mesh.shape["tensor"]
+
+
+def split_rows(arrays: Any, mesh: Mesh) -> Any:
+    """Host arrays, which every host holds whole, with a row on each device."""
+    sharding = NamedSharding(mesh, P(BATCH))
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays)
+
+
+def unpack(results: Sequence[tuple[np.ndarray, Array]], shape: int | tuple[int, int]) -> np.ndarray:
+    """Entries back in the order of the step's action tokens, from each pack's origins and values."""
+    flat = np.full(shape, np.nan, np.float32)
+    for origins, values in results:
+        flat[origins[origins >= 0]] = np.asarray(values)[origins >= 0]
+    return flat
+
+
+def score(
+    model: Model,
+    segments: Sequence[packing.Segment],
+    length: int,
+    temperature: float,
+    pack_tokens: int,
+    meter: Meter,
+) -> np.ndarray:
+    """A value for each of the step's `length` action tokens: NaN for those outside `segments`."""
+    results = []
+    with jax.set_mesh(model.mesh):
+        for packed in packing.pack(segments, batch_rows(model.mesh), pack_tokens):
+            pack = split_rows(packed.pack, model.mesh)
+            values = score_pack(
+                model.variables, pack, np.float32(temperature), arch=model.architecture, dtype=model.dtype
+            )
+            results.append((packed.origins, values.block_until_ready()))
+            stopping.check()
+            meter.count(model.architecture, packed.tokens, packed.targets, slots=packed.pack.tokens.size)
+    return unpack(results, length)
+
+
+def token_logprobs(model: Model, ids: Sequence[int]) -> np.ndarray:
+    """The log-probability of each of `ids[1:]` given the ids before it."""
+    array, arch = np.asarray(ids), model.architecture
+    if array.ndim != 1 or array.dtype.kind not in "iu" or not len(array):
+        raise UsageError("ids must be one list of whole numbers, with at least one in it.")
+    if array.min() < 0 or array.max() >= arch.vocab_size:
+        raise UsageError(f"ids must be from 0 to {arch.vocab_size - 1}, the model's vocabulary.")
+    if len(array) > arch.context:
+        raise UsageError(f"{len(array)} ids are more than the model's context of {arch.context}.")
+    segment = packing.Segment(array.astype(np.int32), np.arange(1, len(array)), 0)
+    return score(model, [segment] if len(array) > 1 else [], len(array) - 1, 1.0, _SMALLEST_PACK, Meter())

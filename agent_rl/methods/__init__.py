@@ -1,0 +1,1 @@
+"""The built-in methods, written as a user writes one."""

@@ -1,0 +1,182 @@
+"""Fits a chooser's temperature and gate, and tests it beside the executor alone."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from agent_rl import seeds
+from agent_rl.analysis.statistics import summarize
+from agent_rl.config import Config
+from agent_rl.data.runs import Row
+from agent_rl.episode import Decision
+from agent_rl.methods.decisions import records
+from agent_rl.methods.decisions.calibration import Calibration, fit_temperature, fit_threshold, measures
+from agent_rl.methods.decisions.chooser import Scorer
+from agent_rl.methods.decisions.harness import Cast, decisions_of
+from agent_rl.methods.decisions.knockout import Score
+from agent_rl.methods.decisions.prompts import Prompts
+from agent_rl.methods.decisions.rig import DecisionRollout
+from agent_rl.methods.decisions.visits import Store
+from agent_rl.model import Model
+from agent_rl.runs import actor
+from agent_rl.runs.evaluation import Evaluator, Result, summarized
+from agent_rl.runs.store.checkpoints import CheckpointId
+
+
+def _gold(decision: Decision) -> int:
+    return decision.options.index(str(decision.gold))
+
+
+def _mean(values: Sequence[Any]) -> float | None:
+    return float(np.mean(values)) if values else None
+
+
+def _scored(score: Score, decisions: Sequence[Decision]) -> list[tuple[Decision, np.ndarray]]:
+    return [(d, logits) for d, logits in zip(decisions, score(decisions), strict=True) if logits is not None]
+
+
+class Examination:
+    """A split's question bank is the decisions of the executor's episodes there, so no chooser changes it."""
+
+    def __init__(self, rig: DecisionRollout, store: Store | None = None):
+        self._rig, self._store, self._config = rig, store, rig.config.decision
+        self._banks = {"test": records.read(self._config.bank)} if self._config.bank else {}
+
+    def executor_alone(self, split: str, temperatures: Sequence[float]) -> Result:
+        envs = self._rig.envs
+        jobs = actor.evaluation_jobs(envs.tasks[split], temperatures, self._rig.config)
+        episodes = self._rig.play(jobs, Cast())
+        rows, played = summarized(envs, jobs, episodes)
+        decisions = decisions_of([e for t, e in played if t == temperatures[0] and not e.sibling])
+        if split not in self._banks:
+            self._banks[split] = decisions
+            if self._store:
+                self._store.write(split, decisions)
+        accuracy = {"visited_accuracy": _mean([d.answer == d.gold for d in decisions])}
+        if not (split == "test" and self._config.bank):  # The bank is then the executor's own states.
+            accuracy["bank_accuracy"] = accuracy["visited_accuracy"]
+        return [row | accuracy | self._labels() for row in rows], played
+
+    def calibrate(self, score: Score) -> Calibration:
+        """Fits both on the validation bank: the executor acted there, and the chooser answers silently."""
+        bank = self._bank("validation") if self._rig.envs.tasks["validation"] else []
+        scored, config = _scored(score, bank), self._config
+        fitted = Calibration(
+            fit_temperature([x for _, x in scored], [_gold(d) for d, _ in scored]), config.threshold
+        )
+        if config.threshold is not None or not scored:
+            return fitted
+        executor = np.mean([d.answer == d.gold for d, _ in scored])
+        threshold = fit_threshold(
+            [fitted.probabilities(logits).max() for _, logits in scored],
+            [logits.argmax() == _gold(d) for d, logits in scored],
+            executor - config.call_price / config.error_cost,
+        )
+        return dataclasses.replace(fitted, threshold=threshold)
+
+    def chooser(
+        self, score: Score, calibration: Calibration, split: str, temperatures: Sequence[float], sweep: bool
+    ) -> Result:
+        envs, config = self._rig.envs, self._rig.config
+        jobs = actor.evaluation_jobs(envs.tasks[split], temperatures, config)
+        rows, played = summarized(envs, jobs, self._rig.play(jobs, Cast(score, calibration)))
+        shared = {"fitted_temperature": calibration.temperature, "threshold": calibration.threshold}
+        shared |= self._on_bank(score, calibration, split) | self._labels()
+        for row in rows:
+            row |= shared | self._on_visited(decisions_of([e for t, e in played if t == row["temperature"]]))
+        if sweep:
+            row = min(rows, key=lambda row: row["temperature"])
+            coldest = [job for job in jobs if job.temperature == row["temperature"]]
+            row["gate_curve"] = []
+            for threshold in sorted(set(self._config.gate_sweep)):
+                cast = Cast(
+                    score, dataclasses.replace(calibration, threshold=threshold), executor_labels=False
+                )
+                summary = summarize(self._rig.play(coldest, cast))
+                point = {
+                    key: summary.get(key) for key in ("success", "executor_calls", "irreversible_errors")
+                }
+                row["gate_curve"].append({"threshold": threshold, **point})
+        return rows, played
+
+    def _labels(self) -> Row:
+        return {"label_source": "answer-key" if self._rig.key else "model-labelled"}
+
+    def _bank(self, split: str) -> list[Decision]:
+        if split not in self._banks:
+            if stored := self._store and self._store.read(split):
+                self._banks[split] = stored
+            else:
+                self.executor_alone(split, [0.0])
+        return self._banks[split]
+
+    def _on_bank(self, score: Score, calibration: Calibration, split: str) -> Row:
+        scored = [(d, calibration.probabilities(logits)) for d, logits in _scored(score, self._bank(split))]
+        found = measures([p for _, p in scored], [_gold(d) for d, _ in scored], self._config.bins)
+        row = {f"bank_{key}": value for key, value in found.items() if key != "reliability"}
+        row["bank_questions"] = len(scored)
+        if split != "test":
+            return row
+        random = seeds.generator(self._rig.config.seed, "reorder")
+        scored = [(d, p) for d, p in scored if len(p) > 1]
+        orders = [_another_order(len(p), random) for _, p in scored]
+        again = score([d.reordered(order) for (d, _), order in zip(scored, orders, strict=True)])
+        pairs = [
+            (p[order], calibration.probabilities(logits))
+            for (_, p), order, logits in zip(scored, orders, again, strict=True)
+            if logits is not None
+        ]
+        row["reorder_agreement"] = _mean([p.argmax() == q.argmax() for p, q in pairs])
+        row["reorder_shift"] = _mean([np.abs(p - q).sum() / 2 for p, q in pairs])
+        return row
+
+    def _on_visited(self, decisions: Sequence[Decision]) -> Row:
+        """Every question that was put to the chooser counts, also where the gate then held it back."""
+        asked = [decision for decision in decisions if decision.probabilities]
+        found = measures(
+            [np.array(d.probabilities) for d in asked], list(map(_gold, asked)), self._config.bins
+        )
+        later = [np.argmax(d.probabilities or ()) == _gold(d) for d in asked if d.after_mistake]
+        return {
+            "visited_accuracy": found.pop("accuracy"),
+            "visited_questions": len(asked),
+            "after_mistake_accuracy": _mean(later),
+            "after_mistake_share": _mean([d.after_mistake for d in asked]),
+            **found,
+        }
+
+
+def _another_order(count: int, random: np.random.Generator) -> list[int]:
+    while (order := random.permutation(count).tolist()) == sorted(order):
+        continue
+    return order
+
+
+class ChooserEvaluator(Evaluator):
+    """Checkpoints are ranked by reward, since always deferring would do well on success."""
+
+    ranks = ("reward", "success")
+
+    def __init__(self, config: Config, examination: Examination, prompts: Prompts):
+        self._config, self._prompts, self._examination = config, prompts, examination
+        self._fitted: dict[CheckpointId, Calibration] = {}
+
+    def baselines(self) -> dict[str, Callable[[str, Sequence[float]], Result]]:
+        return {"executor": self._examination.executor_alone}
+
+    def evaluate(self, model: Model, mark: CheckpointId, split: str, temperatures: Sequence[float]) -> Result:
+        score, sweep = self._scorer(model), split == "test" and mark.step > 0
+        return self._examination.chooser(score, self._calibration(score, mark), split, temperatures, sweep)
+
+    def fitted(self, model: Model, mark: CheckpointId) -> dict[str, Any]:
+        return {"calibration": dataclasses.asdict(self._calibration(self._scorer(model), mark))}
+
+    def _scorer(self, model: Model) -> Scorer:
+        return Scorer(model, self._prompts, self._config.optimizer.pack_tokens)
+
+    def _calibration(self, score: Score, mark: CheckpointId) -> Calibration:
+        if mark not in self._fitted:
+            self._fitted = {mark: self._examination.calibrate(score)}
+        return self._fitted[mark]

@@ -1,0 +1,62 @@
+"""Sets a run up, and hands it to the loop."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+from etils import epath
+
+from agent_rl import hosts, presets, runtime
+from agent_rl.data.runs import Row
+from agent_rl.config import Config
+from agent_rl.serving.harness import is_harness
+from agent_rl.stopping import Signals, Stopped
+from agent_rl.runs.store.boards import MetricWriter
+from agent_rl.runs.display import Display
+from agent_rl.runs.loop import Loop
+from agent_rl.runs.setup import set_up
+
+
+def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None = None) -> list[Row]:
+    """Trains, or resumes the run in `workdir`, and returns each stage's test rows.
+
+    Whatever ends it, the last whole step is saved first. SIGTERM then raises `SystemExit(0)`.
+
+    Args:
+        config: A preset's name, a config file, a ConfigDict, or a nested dict of the keys to change.
+        workdir: The run folder.
+        env: An environment's class, in place of `env.name`, or a harness, `run(task, base_url)`, in place
+            of `env.harness`. It is called with `env.kwargs`.
+    """
+    config = presets.resolve(config)
+    if env is not None:
+        name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', type(env).__name__)}"
+        keys: dict[str, Any] = {"harness": name} if is_harness(env) else {"name": name, "harness": None}
+        config = dataclasses.replace(config, env=dataclasses.replace(config.env, **keys))
+    return run(config, workdir, env)
+
+
+def run(
+    config: Config,
+    workdir: epath.PathLike,
+    env: Callable[..., Any] | None = None,
+    given: Collection[str] = (),
+) -> list[Row]:
+    """`given` names the keys that flags have set."""
+    runtime.start()
+    display = Display()
+    with Signals() as signals, hosts.together(), contextlib.ExitStack() as stack:
+        if jax.process_count() > 1:  # A lone host has nothing to save yet, and nobody to leave waiting.
+            signals.listen()
+        parts = set_up(config, workdir, env, display, stack, given)
+        signals.listen()
+        folder = parts.folder
+        boards = MetricWriter(folder.path, folder.config, folder.earlier_metrics + folder.evals)
+        stack.callback(boards.close)
+        try:
+            return Loop(parts, display, boards).run()
+        except Stopped as stopped:
+            ending = stopped.ending()
+    raise ending

@@ -1,0 +1,251 @@
+"""Schedules requests onto the cache and the device programs.
+
+A sampler uses the devices of its own host only, so hosts need not agree on anything while they play. Each
+`tensor` slice of those devices is a replica, with a copy of the weights and a cache of its own.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from agent_rl.errors import UsageError
+from agent_rl.model import BATCH, Architecture
+from agent_rl.sampling import batches, memory, programs
+from agent_rl.sampling.cache import PAGES_PER_READ, abstract_cache
+from agent_rl.sampling.pages import Pages
+from agent_rl.sampling.weights import sampling_copy
+
+DECODE_STEPS = 32
+"""Tokens that one device call may sample. Stop strings are looked for between calls, so they get fewer."""
+_STEPS_WITH_STOP_STRINGS = 8
+_FEWEST_ROWS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    episode: int
+    """An episode's context stays cached until `release`. Lower numbers go first."""
+    ids: Sequence[int]
+    """The whole context. What is cached of it, by any episode, is not computed again."""
+    max_tokens: int
+    temperature: float
+    seed: int
+    group: int = 0
+    """Requests of one group go to one replica, where they share their prompt."""
+    stopped: Callable[[Sequence[int]], bool] | None = None
+    """Whether these sampled ids hold a stop string."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    ids: list[int]
+    """With the stop id, or the token that completed a stop string."""
+    logprobs: list[float]
+    truncated: bool
+
+
+class SampleFuture(concurrent.futures.Future):
+    """A sample that only calls of `Engine.advance` bring closer."""
+
+
+class Engine:
+    """Samples for many episodes at once, after `load` and inside `with engine.playing()`."""
+
+    def __init__(
+        self,
+        arch: Architecture,
+        mesh: Mesh,
+        dtype: str,
+        stop_ids: Sequence[int],
+        max_tokens: int,
+        concurrency: int,
+        cache_tokens: int | None = None,
+    ):
+        self.arch, self.dtype, self.max_tokens = arch, dtype, max_tokens
+        self.stop_ids = tuple(sorted(stop_ids))
+        self.mesh, self.concurrency = mesh, concurrency
+        self.replicas = mesh.size // mesh.shape["tensor"]
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self.chunk_sizes = (64, 256, 1024) if on_cpu else (256, 2048)
+        self.page_size = 16 if max_tokens <= 1024 else 64 if on_cpu else 128
+        per_context = -(-max_tokens // self.page_size)
+        self.table_entries = -(-2 * per_context // PAGES_PER_READ) * PAGES_PER_READ
+        if cache_tokens is not None and cache_tokens < max_tokens:
+            raise UsageError(f"rollout.cache_tokens must hold one whole context of {max_tokens} tokens.")
+        self._chosen_tokens = cache_tokens
+        self._useful_tokens = -(-concurrency // self.replicas) * per_context * self.page_size
+        self.size_cache(None)
+        self.computed_tokens = 0
+        """Tokens run through the model so far, without padding."""
+        self.computed_slots = 0
+        """The same with padding."""
+        self._cache: Any
+        self.unload()
+
+    def size_cache(self, free: int | None) -> None:
+        """Sets `cache_tokens` and `cache_shape` for devices with `free` bytes each, or None for a CPU."""
+        numbers = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_dim // self.mesh.shape["tensor"]
+        affordable = memory.cache_bytes(free) // (numbers * jnp.dtype(self.dtype).itemsize)
+        tokens = self._chosen_tokens or max(self.max_tokens, min(self._useful_tokens, affordable))
+        pages = -(-tokens // self.page_size)
+        self.cache_tokens, self._page_count = pages * self.page_size, 1 + pages
+        self.cache_shape = abstract_cache(self.arch, self.mesh, self._page_count, self.page_size, self.dtype)
+
+    def load(self, variables: Any, own: Collection[str] = ()) -> None:
+        """Samples from `variables` from now on. The parts named in `own` are copied whatever their form."""
+        self.unload()
+        self._variables: Any = sampling_copy(variables, self.mesh, self.dtype, own)
+
+    def unload(self) -> None:
+        """Frees the weights and the cache, to make room to train."""
+        self._variables = self._cache = None
+        self._forget()
+
+    @contextlib.contextmanager
+    def playing(self) -> Iterator["Engine"]:
+        """Begins with an empty cache, so that nothing depends on what was sampled before."""
+        self.size_cache(memory.free_bytes(self.mesh.devices.flat[0]))
+        self._forget()
+        self._cache = (_zeros(self.cache_shape)(), _zeros(self.cache_shape)())
+        try:
+            yield self
+        finally:
+            self._cache = None
+            self._forget()
+
+    @contextlib.contextmanager
+    def using(self, variables: Any) -> Iterator["Engine"]:
+        """Loads, plays and unloads."""
+        self.load(variables)
+        try:
+            with self.playing():
+                yield self
+        finally:
+            self.unload()
+
+    def submit(self, request: Request) -> SampleFuture:
+        if (
+            not request.ids
+            or request.max_tokens < 1
+            or len(request.ids) + request.max_tokens > self.max_tokens
+        ):
+            raise ValueError(
+                f"{len(request.ids)} + {request.max_tokens} tokens do not fit a context of {self.max_tokens}."
+            )
+        future = SampleFuture()
+        self._waiting.append((request, future))
+        return future
+
+    def release(self, episode: int) -> None:
+        for pages in self._pages:
+            pages.release(episode)
+
+    def advance(self) -> None:
+        """Admits the requests that fit, and decodes until about half of the replies are complete."""
+        with jax.set_mesh(self.mesh):
+            queues = self._admit()
+            while any(queues):
+                chunk = batches.next_chunk(queues, self.chunk_sizes, self.table_entries)
+                self.computed_slots += chunk.tokens.size
+                self._cache = programs.prefill(
+                    self._variables, self._cache, self._put(chunk), arch=self.arch, dtype=self.dtype
+                )
+            if any(self._running):
+                self._decode()
+
+    def _forget(self) -> None:
+        self._pages = self._new_pages()
+        self._waiting: list[tuple[Request, SampleFuture]] = []
+        self._running: list[list[tuple[Request, SampleFuture, batches.Row]]] = [[] for _ in self._pages]
+
+    def _new_pages(self) -> list[Pages]:
+        return [Pages(self._page_count, self.page_size, self.table_entries) for _ in range(self.replicas)]
+
+    def _put(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, NamedSharding(self.mesh, P(BATCH)))
+
+    def _admit(self) -> list[collections.deque[batches.Span]]:
+        queues: list[collections.deque[batches.Span]] = [collections.deque() for _ in self._pages]
+        waiting, self._waiting = sorted(self._waiting, key=lambda item: item[0].episode), []
+        full = set()
+        for request, future in waiting:
+            replica = request.group % self.replicas
+            pages, ids = self._pages[replica], np.asarray(request.ids[:-1], np.int32)
+            # The oldest request may displace others only when nothing else runs, so episodes that do not
+            # all fit go through in turn and do not keep evicting each other.
+            skipped = replica in full and not pages.holds(request.episode)
+            idle = not self._running[replica]
+            admitted = None if skipped else pages.admit(request.episode, ids, request.max_tokens, idle)
+            if admitted is None:
+                full.add(replica)
+                self._waiting.append((request, future))
+                continue
+            context, cached = admitted
+            slots = pages.slots(context)
+            if cached < len(ids):
+                queues[replica].append(batches.Span(context, slots, cached))
+                self.computed_tokens += len(ids) - cached
+            uniforms = np.random.default_rng(request.seed).random((request.max_tokens, 2), np.float32)
+            row = batches.Row(context, slots, uniforms, request.temperature, request.group, [request.ids[-1]])
+            self._running[replica].append((request, future, row))
+        return queues
+
+    def _decode(self) -> None:
+        count = decode_rows(max(map(len, self._running)))
+        watching = any(request.stopped for running in self._running for request, _, _ in running)
+        members = [[row for _, _, row in running] for running in self._running]
+        steps = _STEPS_WITH_STOP_STRINGS if watching else DECODE_STEPS
+        rows = self._put(batches.next_rows(members, count, steps, self.table_entries))
+        enough = np.int32(count // 2 if count > _FEWEST_ROWS else 0)
+        self._cache, *results = programs.decode(
+            self._variables,
+            self._cache,
+            rows,
+            enough,
+            arch=self.arch,
+            dtype=self.dtype,
+            stop_ids=self.stop_ids,
+        )
+        tokens, logprobs = jax.device_get(results)
+        lengths = (tokens >= 0).sum(axis=-1)
+        self.computed_tokens += int(lengths.sum())
+        self.computed_slots += lengths.size * int(lengths.max())
+        for replica, running in enumerate(self._running):
+            for index, (request, future, row) in enumerate(running):
+                length = lengths[replica, index]
+                row.fed += tokens[replica, index, :length].tolist()
+                row.logprobs += logprobs[replica, index, :length].tolist()
+                if sample := self._complete(request, row, length):
+                    self._pages[replica].finish(request.episode, np.asarray(row.fed[:-1], np.int32))
+                    future.set_result(sample)
+            running[:] = [item for item in running if not item[1].done()]
+
+    def _complete(self, request: Request, row: batches.Row, new: int) -> Sample | None:
+        """The finished sample, if one of the row's `new` latest tokens ends it."""
+        ids = row.fed[1:]
+        if new and request.stopped and request.stopped(ids):
+            length = next(n for n in range(len(ids) - new + 1, len(ids) + 1) if request.stopped(ids[:n]))
+            return Sample(ids[:length], row.logprobs[:length], truncated=False)
+        if new and (ids[-1] in self.stop_ids or len(ids) == request.max_tokens):
+            return Sample(ids, row.logprobs, truncated=ids[-1] not in self.stop_ids)
+        return None
+
+
+def decode_rows(replies: int) -> int:
+    """The rows that a replica decodes for this many replies."""
+    return max(_FEWEST_ROWS, 1 << (replies - 1).bit_length())
+
+
+@functools.cache
+def _zeros(like: jax.ShapeDtypeStruct) -> Callable[[], jax.Array]:
+    return jax.jit(lambda: jnp.zeros(like.shape, like.dtype), out_shardings=like.sharding)
