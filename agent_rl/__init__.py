@@ -19,13 +19,31 @@ _HOMES = {
     "Step": "envs.protocol",
     "UsageError": "errors",
     "default_config": "presets",
-    "load_chooser": "methods.decisions.chooser",
     "load_config": "presets",
+    "train": "runs.training",
+    "Model": "model",
+    "make_mesh": "runs.models",
+    "new_model": "runs.scratch",
     "load_model": "runs.models",
+    "export": "runs.models",
+    "load_chooser": "methods.decisions.chooser",
     "token_logprobs": "learning.scoring",
-    "train": "runs.run",
+    "State": "learning.state",
+    "init": "learning.state",
+    "save": "runs.store.states",
+    "restore": "runs.store.states",
+    "Environments": "rollout.environments",
+    "Sampler": "rollout.sampler",
+    "roll_out": "rollout.sampler",
+    "tokenize": "rollout.sampler",
+    "Batch": "learning.batch",
+    "make_batch": "learning.batch",
+    "score": "learning.contexts",
+    "update": "learning.update",
+    "Method": "runs.method",
+    "Run": "runs.run",
 }
-_MODULES = ("advantages", "envs", "losses")
+_MODULES = ("advantages", "envs", "losses", "methods")
 
 __all__ = [*_HOMES, *_MODULES]
 

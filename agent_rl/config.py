@@ -4,6 +4,15 @@ import dataclasses
 from typing import Any, Literal
 
 SCRATCH = "scratch"
+METHODS = {
+    "sft": "agent_rl.methods.sft.method:Sft",
+    "grpo": "agent_rl.methods.grpo:Grpo",
+    "opd": "agent_rl.methods.opd:Opd",
+    "opsd": "agent_rl.methods.opsd:Opsd",
+    "skill_sd": "agent_rl.methods.skill_sd.method:SkillSd",
+    "decision_sft": "agent_rl.methods.decisions.method:DecisionSft",
+    "decision_grpo": "agent_rl.methods.decisions.method:DecisionGrpo",
+}
 
 
 def key(default: Any, doc: str, **limits: float) -> Any:
@@ -283,9 +292,12 @@ class RecordsConfig:
 class Config:
     """A run."""
 
-    method: Literal["sft", "grpo", "opd", "opsd", "skill_sd", "decision_sft", "decision_grpo"] = key(
-        "grpo", "How the student learns."
+    method: str = key(
+        "grpo",
+        "How the student learns: `sft`, `grpo`, `opd`, `opsd`, `skill_sd`, `decision_sft`, `decision_grpo`, "
+        "or your own `module:Class`.",
     )
+    method_kwargs: dict[str, Any] = key({}, "The keys that your own method declares.")
     seed: int = key(0, "All randomness derives from it.", least=0, below=2**31)
     steps: int = key(100, "Steps of the method. Raise it to continue a finished run.", least=0)
     give_up_after: int = key(
@@ -316,37 +328,10 @@ class Config:
         return self.method in ("decision_sft", "decision_grpo")
 
     @property
-    def is_supervised(self) -> bool:
-        return self.method in ("sft", "decision_sft")
+    def stage(self) -> str:
+        return stage_of(self.method)
 
-    @property
-    def policy_weight(self) -> float:
-        if self.is_supervised:
-            return 0.0
-        return float(self.method not in ("opd", "opsd")) if self.grpo.weight is None else self.grpo.weight
 
-    @property
-    def step_weight(self) -> float:
-        return float(self.decides) if self.grpo.step_weight is None else self.grpo.step_weight
-
-    @property
-    def kl_weight(self) -> float:
-        if self.is_supervised:
-            return 0.0
-        return 0.02 * self.decides if self.grpo.kl is None else self.grpo.kl
-
-    @property
-    def has_teacher(self) -> bool:
-        if self.method == "skill_sd":
-            return not self.skills.in_student_prompt
-        return self.method in ("opd", "opsd")
-
-    @property
-    def teacher_weight(self) -> float:
-        if not self.has_teacher:
-            return 0.0
-        if self.teacher.weight is not None:
-            return self.teacher.weight
-        if self.teacher.term == "gated":
-            return 0.01
-        return 0.001 if self.method == "skill_sd" else 1.0
+def stage_of(method: str) -> str:
+    """What a method's stage is called in logs and file names."""
+    return method.rpartition(":")[2].lower()

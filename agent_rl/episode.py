@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from agent_rl.errors import UsageError
-from agent_rl.versions import check_version, stamped
+from agent_rl.versions import EPISODE_VERSION, check_version, stamped
 
 Message = dict[str, Any]
 """An OpenAI-style chat message. The `arguments` of its `tool_calls` are JSON text."""
@@ -222,6 +222,10 @@ class Episode:
     advantage: float | None = None
     teacher_text: str | None = None
     """The skill or privileged text that the teacher saw when it graded this episode."""
+    temperature: float | None = None
+    """At which it was played."""
+    weights_version: int | None = None
+    """Of the weights that played it, if they were in training: the steps that they had taken."""
 
     @property
     def failed(self) -> bool:
@@ -244,12 +248,12 @@ class Episode:
         """This episode as a JSON object."""
         task = {**vars(self.task), "data": dict(self.task.data)}
         turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
-        return stamped({**vars(self), "task": task, "turns": turns})
+        return stamped({**vars(self), "task": task, "turns": turns}, EPISODE_VERSION)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Episode":
         """The inverse of `to_record`. Other keys, such as a run's `stage` and `step`, are ignored."""
-        check_version(record["format_version"], "This episode")
+        check_version(record["format_version"], "This episode", EPISODE_VERSION)
         values = {field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record}
         values["task"] = Task(**record["task"])
         values["turns"] = [

@@ -5,14 +5,20 @@ current student, the policy that acted, and the teacher. ρ = exp(p − o), and 
 Only p carries gradient.
 """
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient as sg
 from jaxtyping import Array, Bool, Float
 
+from agent_rl.errors import unknown
+
 __all__ = [
+    "LossWeights",
+    "Mixture",
     "Tokens",
     "cispo",
     "clipped_policy_gradient",
@@ -43,10 +49,14 @@ class Tokens(NamedTuple):
     """Equal to sg(p) where `graded` is false."""
     graded: Bool[Array, "*tokens"]
     reference_logp: PerToken
-    """Equal to sg(p) unless `grpo.kl` is set."""
+    """Equal to sg(p) unless the batch has it, as with `grpo.kl`."""
     advantage: PerToken
     episode_log_ratio: PerToken
     """The mean of sg(p) − o over the token's episode. Filled in for the `gspo` objective only."""
+    extra: Mapping[str, PerToken] = {}
+    """The batch's further signals, by name."""
+    options: tuple[PerOption, PerOption, PerOption] | None = None
+    """Of a decision: the student's log-probability of each option, the target, and the reference's."""
 
 
 def _exp(x: PerToken) -> PerToken:
@@ -125,3 +135,66 @@ def option_kl(logp: PerOption, reference_logp: PerOption) -> PerToken:
     """The exact KL(student ‖ reference): Σ over the options of π·(log π − log π_ref)."""
     offered = jnp.exp(sg(logp)) > 0
     return jnp.sum(jnp.exp(logp) * jnp.where(offered, logp - sg(reference_logp), 0), axis=-1)
+
+
+class LossWeights(NamedTuple):
+    """The weight of each term of a `Mixture`."""
+
+    likelihood: Any = 0.0
+    policy: Any = 0.0
+    teacher: Any = 0.0
+    reference: Any = 0.0
+    brier: Any = 0.0
+    """Of a decision's Brier term, within its likelihood term."""
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """The loss of every built-in method. Its weights are arguments, so all stages share one program."""
+
+    weights: LossWeights = LossWeights(policy=1.0)
+    objective: str = _static("clip")
+    clip_low: float | None = _static(None)
+    clip_high: float | None = _static(None)
+    importance_cap: float | None = _static(None)
+    teacher_term: str = _static("reverse_kl")
+    extra: tuple[Callable[[Tokens], PerToken], ...] = _static(())
+
+    def __post_init__(self) -> None:
+        if self.objective not in (objectives := ("clip", "gspo", "cispo")):
+            raise unknown("objective", self.objective, objectives)
+        if self.teacher_term not in (terms := ("reverse_kl", "gated")):
+            raise unknown("teacher term", self.teacher_term, terms)
+
+    def __call__(self, tokens: Tokens) -> PerToken:
+        p, o, q, weights = tokens.logp, tokens.old_logp, tokens.teacher_logp, self.weights
+        distillation = gated_distillation(p, q) if self.teacher_term == "gated" else reverse_kl(p, o, q)
+        imitation, drift = likelihood(p), reverse_kl(p, o, tokens.reference_logp)
+        if tokens.options:  # A decision has so few that both are exact sums over them.
+            logp, target, reference = tokens.options
+            imitation, drift = option_loss(logp, target, weights.brier), option_kl(logp, reference)
+        return (
+            weights.likelihood * imitation
+            + weights.policy * self._policy_gradient(tokens)
+            + weights.teacher * jnp.where(tokens.graded, distillation, 0)
+            + weights.reference * drift
+            + sum(term(tokens) for term in self.extra)
+        )
+
+    def _policy_gradient(self, tokens: Tokens) -> PerToken:
+        clips = {key: value for key in ("clip_low", "clip_high") if (value := getattr(self, key)) is not None}
+        if self.objective == "gspo":
+            term = gspo(tokens.logp, tokens.episode_log_ratio, tokens.advantage, **clips)
+        elif self.objective == "cispo":
+            clips.pop("clip_low", None)
+            term = cispo(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
+        else:
+            term = clipped_policy_gradient(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
+        if self.importance_cap is not None:
+            term *= truncated_importance_weight(tokens.old_logp, tokens.sampler_logp, self.importance_cap)
+        return term

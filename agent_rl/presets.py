@@ -2,12 +2,10 @@
 
 import ast
 import dataclasses
+import functools
 import json
-import math
-import operator
 import os
 import pathlib
-import re
 import runpy
 import types
 import typing
@@ -15,22 +13,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pydantic
 from etils import epath
 from ml_collections import config_dict
 
 from agent_rl import files
-from agent_rl.config import SCRATCH, Config
+from agent_rl.config import METHODS, SCRATCH, Config
 from agent_rl.errors import UsageError, unknown
 
-_LIMITS = {
-    "least": (operator.ge, "at least"),
-    "above": (operator.gt, "above"),
-    "most": (operator.le, "at most"),
-    "below": (operator.lt, "below"),
-}
-_TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+_LIMITS = {"least": "ge", "above": "gt", "most": "le", "below": "lt"}
 T = typing.TypeVar("T")
-_OPEN = "env.kwargs"
+_OPEN = {"env.kwargs": ("env.name", "env.harness"), "method_kwargs": ("method",)}
+"""The keys that take any names, each with the keys of what they are the arguments of."""
 
 
 def key_fields(cls: type = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
@@ -46,7 +40,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested config values under their dotted names."""
     flat = {}
     for name, value in values.items():
-        if isinstance(value, Mapping) and prefix + name != _OPEN:
+        if isinstance(value, Mapping) and prefix + name not in _OPEN:
             flat.update(flatten(value, f"{prefix}{name}."))
         else:
             flat[prefix + name] = value
@@ -54,7 +48,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def default_config() -> config_dict.ConfigDict:
-    """Every key at its default. Unknown keys are refused, except under `env.kwargs`."""
+    """Every key at its default. Unknown keys are refused, except in `env.kwargs` and `method_kwargs`."""
     return _to_config_dict(Config())
 
 
@@ -76,12 +70,12 @@ def resolve(source: Any, overrides: Sequence[str] = ()) -> Config:
     values = flatten(source)
     fields = dict(key_fields())
     texts = dict(map(_split, overrides))
-    # A preset's arguments belong to its own environment.
-    if any(texts.get(key, values.get(key)) != values.get(key) for key in ("env.name", "env.harness")):
-        values[_OPEN] = {}
+    for name, owners in _OPEN.items():  # A preset's arguments belong to its own environment and method.
+        if any(texts.get(key, values.get(key)) != values.get(key) for key in owners):
+            values[name] = {}
     for name, text in sorted(texts.items()):
-        if name.startswith(_OPEN + "."):
-            values[_OPEN] = {**values.get(_OPEN, {}), name.removeprefix(_OPEN + "."): _literal(text)}
+        if holder := next((key for key in _OPEN if name.startswith(key + ".")), None):
+            values[holder] = {**values.get(holder, {}), name.removeprefix(holder + "."): _literal(text)}
         else:
             values[name] = _parse(text, fields[name].type) if name in fields else text
     for name in sorted(values.keys() - fields.keys()):
@@ -164,95 +158,64 @@ def _parse(text: str, kind: Any) -> Any:
     kind = _required(kind)
     if kind is str or typing.get_origin(kind) is typing.Literal:
         return text
-    if kind is bool:
-        return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
     value = _literal(text)
     if typing.get_origin(kind) is tuple and not isinstance(value, list | tuple):
         return [_parse(part, typing.get_args(kind)[0]) for part in text.split(",") if part]
     return value
 
 
-def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, Any]) -> Any:
-    if value is None and _required(kind) is not kind:
-        return None
-    kind = _required(kind)
-    origin = typing.get_origin(kind)
-    if origin is typing.Literal:
-        if value not in typing.get_args(kind):
-            raise unknown(name, str(value), typing.get_args(kind))
-        return value
-    if origin is tuple:
-        if not isinstance(value, list | tuple):
-            raise UsageError(f"{name} must be a list, not {value!r}.")
-        return tuple(_checked(name, item, typing.get_args(kind)[0], limits) for item in value)
-    if origin is dict:
-        try:
-            return json.loads(json.dumps({**value}, default=os.fspath))
-        except TypeError:
-            raise UsageError(f"{name} must map names to JSON values, not {value!r}.") from None
-    if isinstance(value, np.generic):  # As a sweep over np.logspace gives.
-        value = value.item()
-    if kind is str and isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if kind in (int, float) and type(value) in (int, float) and abs(value) < 1e308 and kind(value) == value:
-        value = kind(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
-        raise UsageError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r}.")
-    for limit, (holds, words) in _LIMITS.items():
-        if limit in limits and not holds(value, limits[limit]):
-            raise UsageError(f"{name} must be {words} {limits[limit]}, not {value}.")
-    return value
+@functools.cache
+def _adapter(kind: Any, limits: tuple) -> pydantic.TypeAdapter:
+    """The limits of a list hold for each of its items."""
+    is_list = typing.get_origin(kind) is tuple and bool(limits)
+    item: Any = typing.Annotated[
+        typing.get_args(kind)[0] if is_list else kind, pydantic.Field(**dict(limits))
+    ]
+    return pydantic.TypeAdapter(tuple[item, ...] if is_list else item, config={"allow_inf_nan": False})
+
+
+def _checked(name: str, value: Any, kind: Any, metadata: Mapping[str, Any]) -> Any:
+    if typing.get_origin(kind) is typing.Literal and value not in typing.get_args(kind):
+        raise unknown(name, str(value), map(str, typing.get_args(kind)))
+    limits = tuple((word, metadata[key]) for key, word in _LIMITS.items() if key in metadata)
+    try:
+        text = json.dumps(value, default=lambda x: x.item() if isinstance(x, np.generic) else os.fspath(x))
+        if isinstance(value, bool) and _required(kind) in (int, float):
+            raise UsageError(f"{name} should be a number, not {value}.")
+        return _adapter(kind, limits).validate_python(json.loads(text))
+    except TypeError:
+        raise UsageError(f"{name} should hold JSON values, not {value!r}.") from None
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Input ").partition(",")[0].replace("tuple", "list")
+        raise UsageError(f"{name} {problem}, not {value!r}.") from None
 
 
 def _build(cls: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    arguments = {}
+    arguments, kinds = {}, typing.get_type_hints(cls)
     for field in dataclasses.fields(cls):
         name = prefix + field.name
         if dataclasses.is_dataclass(field.type):
             arguments[field.name] = _build(field.type, values, name + ".")
         elif name in values:
-            arguments[field.name] = _checked(name, values[name], field.type, field.metadata)
+            arguments[field.name] = _checked(name, values[name], kinds[field.name], field.metadata)
     return cls(**arguments)
 
 
 def _check_together(config: Config) -> None:
     """Refuses keys that are each fine but cannot work together."""
-    scratch, rollout, skills = config.model.scratch, config.rollout, config.skills
+    if ":" not in config.method and config.method not in METHODS:
+        raise UsageError(f"{unknown('method', config.method, METHODS)} Name your own as module:Class.")
+    scratch, rollout = config.model.scratch, config.rollout
     refusals = {
         "rollout.max_reply_tokens must be below rollout.max_tokens, which also holds the prompt.": (
             rollout.max_reply_tokens >= rollout.max_tokens
         ),
         "rollout.stop must not hold an empty string.": "" in rollout.stop,
-        "rollout.group_size must be at least 2: an episode's advantage is relative to its siblings.": (
-            config.policy_weight > 0 and rollout.group_size < 2 and ":" not in config.grpo.advantage
-        ),
-        "rollout.refills needs a rollout.group_size of at least 2: a group of one is always flat.": (
-            not config.is_supervised and rollout.refills > 0 and rollout.group_size < 2
-        ),
         "optimizer.minibatches must not exceed the episodes of a step (rollout.tasks × group_size).": (
             config.optimizer.minibatches > rollout.tasks * rollout.group_size
         ),
-        "The method opd needs a teacher: set teacher.model.": config.method == "opd"
-        and not config.teacher.model,
-        "teacher.model is for the method opd; in opsd and skill_sd the student teaches itself.": (
-            config.method in ("opsd", "skill_sd") and config.teacher.model is not None
-        ),
-        "teacher.acts needs a teacher: the method opd, opsd, or skill_sd without skills.in_student_prompt.": (
-            config.teacher.acts and not config.has_teacher
-        ),
-        "The endpoint skill writer needs endpoint.url and endpoint.model.": (
-            config.method == "skill_sd"
-            and skills.writer == "endpoint"
-            and not (config.endpoint.url and config.endpoint.model)
-        ),
-        "A decision method has a harness of its own. Use env.name, and load_chooser in your agent.": (
-            config.decides and config.env.harness is not None
-        ),
-        "The gate needs validation tasks. Raise eval.max_validation_tasks, or set decision.threshold.": (
-            config.decides and not config.eval.max_validation_tasks and config.decision.threshold is None
-        ),
-        "A decision method reads decisions from decision.data, and no episodes from sft.data.": (
-            config.decides and config.sft.data is not None
+        f"A method cannot be called {config.stage}, as another stage of a run is. Rename its class.": (
+            config.stage in ("base", "warm_start", "executor")
         ),
         "model.scratch.width must be a multiple of 2 × heads, and heads a multiple of kv_heads.": (
             config.model.name == SCRATCH
@@ -265,10 +228,6 @@ def _check_together(config: Config) -> None:
     for message, applies in refusals.items():
         if applies:
             raise UsageError(message)
-    try:
-        re.compile(config.decision.spans or "")
-    except re.error as error:
-        raise UsageError(f"decision.spans is no regular expression: {error}.") from None
 
 
 def _to_config_dict(section: Any) -> config_dict.ConfigDict:
@@ -283,4 +242,5 @@ def _to_config_dict(section: Any) -> config_dict.ConfigDict:
     result.lock()
     if isinstance(section, Config):
         result.env.kwargs.unlock()
+        result.method_kwargs.unlock()
     return result

@@ -7,6 +7,8 @@ from agent_rl.errors import UsageError
 FORMAT_VERSION = 1
 RUN_VERSION = 2
 """Of a run's `config.json` and its checkpoints. docs/formats.md says how version 1 is read."""
+EPISODE_VERSION = 2
+"""Version 1 lacks fields whose defaults stand for not known."""
 
 
 def stamped(record: dict[str, Any], version: int = FORMAT_VERSION) -> dict[str, Any]:

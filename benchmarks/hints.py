@@ -13,22 +13,27 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from agent_rl import seeds
+from agent_rl import Sampler, seeds
 from agent_rl.analysis.intervals import clustered_mean
-from agent_rl.methods import hints
+from agent_rl.data.skills import Skill
 from agent_rl.methods.skill_sd import builtin
-from agent_rl.methods.skill_sd.skill import Skill
 from agent_rl.rollout.policies import Job
-from agent_rl.runs.players import Player
+from agent_rl.runs.inference import Inference
 from agent_rl.runs.store import folder
 
 
 def outcomes(run: str, attempts: int | None, most_tasks: int | None) -> Iterator[tuple[str, str, bool, bool]]:
     """The kind of hint, the task, and its success without and with the hint."""
     config = folder.read_config(epath.Path(run))
-    player = Player("model", dataclasses.replace(config, model=dataclasses.replace(config.model, name=run)))
-    with player.envs("validation") as envs, player.playing(envs) as play:
+    player = Inference(
+        "model", dataclasses.replace(config, model=dataclasses.replace(config.model, name=run))
+    )
+    with player.envs("validation") as envs:
+        room = config.teacher.max_hint_tokens
         tasks, chat = envs.tasks["validation"][:most_tasks], player.chat(config.model.thinking)
+
+        model = dataclasses.replace(player.model(), own_chat=chat)
+        sampler = Sampler(model, hint_tokens=room, **vars(config.rollout))
 
         def attempt(number: int, texts: dict[str, str]) -> list:
             jobs = [
@@ -38,12 +43,12 @@ def outcomes(run: str, attempts: int | None, most_tasks: int | None) -> Iterator
                     seeds.derive(config.seed, task.id, number),
                     config.rollout.temperature,
                     group,
-                    hints.fitted(texts[task.id], chat, config),
+                    chat.fitted(texts[task.id], room),
                 )
                 for group, task in enumerate(tasks)
                 if task.id in texts
             ]
-            return play(jobs)
+            return sampler.play(envs, jobs)
 
         plain = {task.id: "" for task in tasks}
         kinds = {"The privileged text": {task.id: task.privileged for task in tasks if task.privileged}}

@@ -76,7 +76,7 @@ class Run:
     def __init__(self, workdir, steps, troubles):
         self.workdir, self.said = workdir, ""
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["agent_rl.runs.run"])
+        context.set_forkserver_preload(["agent_rl.runs.training"])
         self.output, writer = context.Pipe(duplex=False)
         config = small.config_file(workdir.parent, **SETTINGS | {"steps": steps})
         arguments = ["train", f"--config={config}", f"--workdir={workdir}"]

@@ -17,8 +17,8 @@ import torch
 import transformers
 
 import agent_rl
+from agent_rl import make_batch
 from agent_rl.commands import main as command
-from agent_rl.learning.batch import Batch
 
 _TEMPERATURE = 0.7
 
@@ -31,7 +31,7 @@ def export_gaps(run: pathlib.Path, out: pathlib.Path) -> dict[str, float]:
     """By the type that transformers loads it in: its mean distance from the test's own log-probabilities."""
     command(["export", f"--workdir={run}", f"--out={out}"])
     (test,) = run.glob("episodes/sft-test-*")
-    batch = Batch([agent_rl.Episode.from_record(record) for record in rows(test)])
+    batch = make_batch([[agent_rl.Episode.from_record(record) for record in rows(test)]])
     gaps = {}
     for dtype in ("auto", "bfloat16"):
         model, scores = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=dtype), []

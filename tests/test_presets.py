@@ -6,6 +6,7 @@ import pytest
 
 import agent_rl
 from agent_rl import UsageError, presets
+from agent_rl.runs.contract import load_method
 
 
 @pytest.mark.parametrize("name", presets.preset_files())
@@ -40,21 +41,23 @@ def test_overrides_take_their_keys_types_in_any_order():
         ("learning_rate=1", "Did you mean '.*learning_rate'"),
         ("stepz=1", "Did you mean 'steps'"),
         ("method=grop", "Did you mean 'grpo'"),
-        ("steps=-1", "steps must be at least 0"),
-        ("steps=many", "steps must be a whole number"),
-        ("steps=2.5", "steps must be a whole number"),
-        ("rollout.temperature=0", "must be above 0"),
+        ("steps=-1", "steps should be greater than or equal to 0"),
+        ("steps=many", "steps should be a valid integer"),
+        ("steps=2.5", "steps should be a valid integer"),
+        ("rollout.temperature=0", "should be greater than 0"),
         ("optimizer.learning_rate=NaN", "finite number"),
         ("rollout.group_size=1", "at least 2"),
         ("rollout.top_p=0.9", "would bias the probability ratios"),
         ("rollout.top_k=50", "would bias the probability ratios"),
         ("method=opd", "set teacher.model"),
+        ("grpo.kl=true", "grpo.kl should be a number"),
+        ("eval.temperatures=1,-1", "greater than or equal to 0"),
         ("steps", "--config.key=value"),
     ],
 )
 def test_a_bad_override_names_its_cause(override, message):
     with pytest.raises(UsageError, match=message):
-        presets.resolve("tiny", [override])
+        load_method(presets.resolve("tiny", [override]))
 
 
 def test_a_bad_preset_or_file_names_its_cause(tmp_path):
@@ -78,7 +81,7 @@ def test_a_bad_preset_or_file_names_its_cause(tmp_path):
 def test_the_reference_lists_every_key_as_the_code_has_it():
     page = (pathlib.Path(__file__).parents[1] / "docs/config.md").read_text()
     rows = [
-        f"| `{name}` | `{json.dumps({} if name == 'env.kwargs' else field.default)}` | "
+        f"| `{name}` | `{json.dumps({} if name.endswith('kwargs') else field.default)}` | "
         + (
             "One of " + ", ".join(f"`{v}`" for v in field.type.__args__) + ". "
             if "Literal" in str(field.type)

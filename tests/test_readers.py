@@ -19,9 +19,9 @@ from agent_rl import UsageError, files, presets
 from agent_rl.analysis.report import write_report
 from agent_rl.chat import Chat
 from agent_rl.data.logs.reader import read_episodes
+from agent_rl.data.skills import Skill, read_skills, to_document
 from agent_rl.data.tasks import load_tasks
 from agent_rl.envs.sokoban import Sokoban
-from agent_rl.methods.skill_sd.skill import Skill, read_skills, to_document
 from agent_rl.model import read_architecture
 from agent_rl.model.tensors import INDEX_FILE, find_tensors
 from agent_rl.runs import studies

@@ -20,6 +20,7 @@ from agent_rl.files import MAX_SETTINGS_BYTES, MIB, read_bytes
 
 MAX_TOKENIZER_BYTES = 256 * MIB
 _KEPT_VARIANTS = 32
+_JOINING_TOKENS = 2
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _FILES = (
     "tokenizer.json",
@@ -125,6 +126,23 @@ class Chat:
             return ids
         position, spacing = self._content_start(ids)
         return ids[:position] + self.encode_text(f"{spacing}{text}\n\n") + ids[position:]
+
+    def fitted(self, text: str, tokens: int) -> str:
+        """As much of `text` as takes that many tokens as a hint, with the whitespace that joins it."""
+        limit = tokens - _JOINING_TOKENS
+        while text and (count := len(self.encode_text(f"{text}\n\n"))) > limit:
+            text = text[: max(0, len(text) * limit // count)]
+        return text
+
+    def noted(self, ids: Sequence[int], text: str) -> list[int]:
+        """A context with `text` at the end of its latest message. Every id stays."""
+        ids, controls = list(ids), set(self._codec.controls.values())
+        footer = self._codec.encode_continuation(self._template.footer())
+        shared = len(os.path.commonprefix([footer[::-1], ids[: -len(footer) - 1 : -1]]))  # type: ignore
+        # A tool's result may end in a marker of its own, as Mistral's does.
+        marks = (at for at in reversed(range(len(ids))) if ids[at] in controls)
+        position = len(ids) - shared if shared else next(marks, len(ids))
+        return ids[:position] + self.encode_text(f"\n\n{text}") + ids[position:]
 
     def _content_start(self, ids: list[int]) -> tuple[int, str]:
         """Where the first content starts, and the header's whitespace that shares a token with it."""

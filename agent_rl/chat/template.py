@@ -112,6 +112,10 @@ class Template:
         texts = [self._try(messages, tools) for messages in conversations for tools in ([_TOOL], [])]
         return [text.partition(_PROBE)[0] for text in texts if _PROBE in text]
 
+    def footer(self) -> str:
+        """What follows the last message's content in a prompt."""
+        return self._try([{"role": "user", "content": _PROBE}]).rpartition(_PROBE)[2]
+
     def _message(self, message: Message, syntax: calls.Syntax, spell_calls: bool = False) -> Message:
         """An escaped message. Calls that the template cannot take are spelled out in its content."""
         escape = self._codec.escape

@@ -10,7 +10,7 @@ from agent_rl import presets
 from agent_rl.errors import UsageError
 
 if TYPE_CHECKING:
-    from agent_rl.runs.players import Player
+    from agent_rl.runs.inference import Inference
 
 
 def define(flags: absl_flags.FlagValues) -> None:
@@ -31,15 +31,15 @@ def define(flags: absl_flags.FlagValues) -> None:
     )
 
 
-def player(flags: absl_flags.FlagValues, overrides: Sequence[str]) -> "Player":
+def player(flags: absl_flags.FlagValues, overrides: Sequence[str]) -> "Inference":
     if not (flags.config or flags.model or flags.workdir or overrides or flags.policy != "model"):
         raise UsageError("Say who acts: --model=RUN_OR_NAME, or --config=NAME_OR_FILE with a --policy.")
     if flags.model and flags.workdir:
         raise UsageError("--model and --workdir both name who acts. Give one.")
     config = presets.resolve(flags.config or {}, overrides) if flags.config else None
     from agent_rl.data import storage
-    from agent_rl.methods.decisions.player import HarnessPlayer
-    from agent_rl.runs.players import Player
+    from agent_rl.methods.decisions.inference import ChooserInference
+    from agent_rl.runs.inference import Inference
     from agent_rl.runs.store import folder
 
     name = flags.model or flags.workdir
@@ -53,4 +53,4 @@ def player(flags: absl_flags.FlagValues, overrides: Sequence[str]) -> "Player":
         config = dataclasses.replace(config, model=dataclasses.replace(config.model, name=name))
     elif name and not is_run:
         config = dataclasses.replace(config, endpoint=dataclasses.replace(config.endpoint, model=name))
-    return (HarnessPlayer if config.decides else Player)(flags.policy, config, flags.step)
+    return (ChooserInference if config.decides else Inference)(flags.policy, config, flags.step)

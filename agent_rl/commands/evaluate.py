@@ -44,7 +44,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     player = acting.player(flags, arguments)
     from agent_rl import hosts
     from agent_rl.data import storage
-    from agent_rl.runs import players
+    from agent_rl.runs import inference
 
     config = player.config
     if not config.eval.temperatures:
@@ -70,7 +70,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         print(json.dumps(stamped(document)))
     else:
         print(f"{env}, {flags.split} tasks, played by {player.name}\n\n{_table(rows)}")
-    for warning in players.warnings([episode for _, episode in played], config):
+    for warning in inference.warnings([episode for _, episode in played], config):
         print(printable(f"Warning: {warning}"), file=sys.stderr)
     if out:
         records = ({"split": flags.split, "temperature": t, **episode.to_record()} for t, episode in played)

@@ -4,6 +4,7 @@ Writes the weights that a run tested as a Hugging Face folder, with the tokenize
 A decision model's temperature and gate go with it.
 """
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
@@ -25,7 +26,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The accelerators may be training, or be part of a pod.
     from agent_rl.data import storage
     from agent_rl.methods.decisions.chooser import CALIBRATION_FILE, stored_calibration
-    from agent_rl.model.export import emptied_on_failure, export
+    from agent_rl.model.export import emptied_on_failure
     from agent_rl.runs import models
     from agent_rl.runs.store import folder
     from agent_rl.runs.store.checkpoints import Checkpoints
@@ -35,12 +36,10 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UsageError(f"{flags.workdir} is no run folder. Name the workdir of agent-rl train.")
     base, mark = folder.read_config(workdir).model.name, Checkpoints(workdir).choose(flags.step)
     model, out = models.load_model(workdir, step=mark.step), storage.absolute(flags.out)
-    export(model, out, flags.adapter, base)
     merged = "lora" in model.variables and not flags.adapter
+    model = dataclasses.replace(model, dtype=models.run_dtype(workdir, model.mesh))
+    models.export(model, out, adapter=flags.adapter, base=base)
     with emptied_on_failure(out):
-        if not flags.adapter:
-            dtype = "float32" if merged else models.run_dtype(workdir, model.mesh)
-            storage.write_document(out / models.POLICY_FILE, {"dtype": dtype})
         if calibration := stored_calibration(workdir, mark.step):
             storage.write_document(out / CALIBRATION_FILE, vars(calibration))
     print(f"Wrote step {mark.step} of {mark.stage} to {flags.out}")

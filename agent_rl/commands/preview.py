@@ -20,7 +20,8 @@ from agent_rl.errors import UsageError
 from agent_rl.text import printable
 
 if TYPE_CHECKING:
-    from agent_rl.runs.preview import Marked, Preview
+    from agent_rl.methods.sft.preview import Preview
+    from agent_rl.runs.targets import Marked
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _SPELLED = {ord(mark): ascii(mark)[1:-1] for mark in (_OPEN, _CLOSE)}  # So that no text can pose as a target.
@@ -42,7 +43,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UsageError("Name a config: agent-rl preview --config=quickstart --config.sft.data=logs.jsonl.")
     config = presets.resolve(flags.config or {}, arguments)
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # A run may be using the accelerator.
-    from agent_rl.runs.preview import Preview  # Importing JAX takes seconds.
+    from agent_rl.methods.sft.preview import Preview  # Importing JAX takes seconds.
 
     with contextlib.ExitStack() as stack:
         preview = Preview(config, stack)

@@ -42,8 +42,9 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     from agent_rl.data import storage
     from agent_rl.model import make_mesh, read_architecture
     from agent_rl.rollout.policies import ModelPolicy
+    from agent_rl.rollout.sampler import make_engine
     from agent_rl.rollout.service import Service
-    from agent_rl.runs import actor, models
+    from agent_rl.runs import models
     from agent_rl.runs.models import check_fit
     from agent_rl.runs.store import folder
 
@@ -67,6 +68,6 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     with contextlib.closing(Server(path.name, flags.host, flags.port, key)) as server:
         server.routes[""] = service.submit
         model = models.load_model(flags.model, models.acting_dtype(config, mesh), step=flags.step, mesh=mesh)
-        with actor.make_sampler(model, chat, config).using(model.variables) as sampler:
+        with make_engine(model, chat.stop_ids, config.rollout).using(model.variables) as sampler:
             print(f"Serving {flags.model} at {server.address}/v1", flush=True)
             service.run(ModelPolicy(chat, sampler, config.rollout))

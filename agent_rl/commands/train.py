@@ -47,7 +47,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
         from agent_rl.runs.check import check
 
         return 0 if check(config, flags.workdir or None, _print) else 1
-    from agent_rl.runs import run as training
+    from agent_rl.runs import training as training
 
     given = [argument.removeprefix("--config.").partition("=")[0] for argument in arguments]
     training.run(config, flags.workdir, given=given)

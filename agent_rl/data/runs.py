@@ -9,6 +9,7 @@ from typing import Any
 from etils import epath
 
 from agent_rl import files
+from agent_rl.config import stage_of
 from agent_rl.data.json_stream import read_records
 from agent_rl.data.logs import own
 from agent_rl.episode import Episode
@@ -68,7 +69,7 @@ class StoredRun:
 
     @property
     def method(self) -> str:
-        return str(self.config.get("method"))
+        return stage_of(str(self.config.get("method")))
 
     def tests(self, stage: str) -> dict[float, Row]:
         """The stage's last test row at each temperature."""

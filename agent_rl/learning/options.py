@@ -1,8 +1,8 @@
 """Log-probabilities of a decision's options: one forward pass, and logits for their letters only."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from agent_rl.learning import packing, scoring
-from agent_rl.learning.speed import Meter
+from agent_rl.learning.speed import meter
 from agent_rl.model import Architecture, Model, Variables, forward, output_embedding
 from agent_rl.model.attention import tree_attention
 from agent_rl.model.rounding import nearest
@@ -21,14 +21,22 @@ DECISIONS_PER_TOKEN = 0.125
 """The room that a row has for decisions. Each takes several tokens of its own, unless siblings share it."""
 
 
-class Options(NamedTuple):
-    """What the update is given of each decision in a pack."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """What a batch's decisions offered, with a row for each."""
 
-    letters: Int[Array, "rows letters"]
-    counts: Int[Array, "rows entries"]
-    chosen: Int[Array, "rows entries"]
-    target: Float[Array, "rows entries letters"]
-    reference_logp: Float[Array, "rows entries letters"]
+    letters: Sequence[int]
+    prompts: Sequence[Sequence[int]]
+    """One that does not fit is empty."""
+    counts: Int[np.ndarray, " decisions"]
+    chosen: Int[np.ndarray, " decisions"]
+    target: Float[np.ndarray, "decisions letters"]
+    reference_logp: Float[np.ndarray, "decisions letters"]
+
+    def packed(self, origins: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The letters for each row of a pack, and the arrays for each of its entries."""
+        letters = np.tile(np.array(self.letters, np.int32), (len(origins), 1))
+        return letters, *(x[origins] for x in (self.counts, self.chosen, self.target, self.reference_logp))
 
 
 def segment(ids: Sequence[int], origin: int) -> packing.Segment:
@@ -72,7 +80,6 @@ def score(
     counts: np.ndarray,
     temperature: float,
     pack_tokens: int,
-    meter: Meter,
 ) -> np.ndarray:
     """A row for each of `counts`, with a value for each letter: NaN for a decision outside `segments`."""
     rows, results = scoring.batch_rows(model.mesh), []

@@ -1,4 +1,4 @@
-"""Log-probabilities of action tokens under a model."""
+"""Log-probabilities of action tokens under a model, a pack at a time."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from agent_rl import stopping
 from agent_rl.errors import UsageError
 from agent_rl.learning import packing
 from agent_rl.learning.logits import target_logprobs
-from agent_rl.learning.speed import Meter
+from agent_rl.learning.speed import meter
 from agent_rl.model import BATCH, Architecture, Model, Variables, forward, output_embedding
 from agent_rl.model.attention import tree_attention
 
@@ -59,13 +59,12 @@ def unpack(results: Sequence[tuple[np.ndarray, Array]], shape: int | tuple[int, 
     return flat
 
 
-def score(
+def score_segments(
     model: Model,
     segments: Sequence[packing.Segment],
     length: int,
     temperature: float,
     pack_tokens: int,
-    meter: Meter,
 ) -> np.ndarray:
     """A value for each of the step's `length` action tokens: NaN for those outside `segments`."""
     results = []
@@ -91,4 +90,4 @@ def token_logprobs(model: Model, ids: Sequence[int]) -> np.ndarray:
     if len(array) > arch.context:
         raise UsageError(f"{len(array)} ids are more than the model's context of {arch.context}.")
     segment = packing.Segment(array.astype(np.int32), np.arange(1, len(array)), 0)
-    return score(model, [segment] if len(array) > 1 else [], len(array) - 1, 1.0, _SMALLEST_PACK, Meter())
+    return score_segments(model, [segment] if len(array) > 1 else [], len(array) - 1, 1.0, _SMALLEST_PACK)

@@ -64,6 +64,9 @@ class Meter:
         self._tokens += passes * tokens
         self._slots += passes * max(slots, tokens)
 
+    def restart(self) -> None:
+        self.__init__()  # type: ignore[misc]
+
     def row(self, episode_tokens: int, dtype: str) -> dict[str, float]:
         total = time.perf_counter() - self._start
         values = {part: self.seconds[part] for part in PARTS} | {
@@ -74,3 +77,7 @@ class Meter:
         }
         timings = {f"time/{name}": round(value, 4) for name, value in values.items()}
         return {"episode_tokens": episode_tokens, **timings}
+
+
+meter = Meter()
+"""All device work counts here. The loop restarts it at each step."""

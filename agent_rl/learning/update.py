@@ -1,177 +1,155 @@
-"""The update's device programs: add a micro-batch's gradient, then take one AdamW step."""
+"""The host's side of an update: minibatches, micro-batches and one denominator."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import optax
-from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float
+import numpy as np
 
-from agent_rl import losses
-from agent_rl.config import GrpoConfig, OptimizerConfig
-from agent_rl.learning.options import Options, pack_option_logprobs
-from agent_rl.learning.packing import Pack
-from agent_rl.learning.scoring import pack_logprobs
-from agent_rl.model import Architecture, Variables, shardings
-
-
-@dataclasses.dataclass(frozen=True)
-class Objective:
-    """The form of the loss terms. Their weights are arguments, so that all stages share one program."""
-
-    grpo: GrpoConfig
-    teacher_term: str
-    extra: tuple[Callable[[losses.Tokens], Array], ...] = ()
+from agent_rl import seeds, stopping
+from agent_rl.errors import UsageError, unknown
+from agent_rl.learning import packing, programs, scoring
+from agent_rl.learning.batch import Batch
+from agent_rl.learning.contexts import score
+from agent_rl.learning.options import DECISIONS_PER_TOKEN
+from agent_rl.learning.programs import Loss
+from agent_rl.learning.speed import meter
+from agent_rl.learning.state import State, frozen, trainable, with_weights
+from agent_rl.losses import Mixture, Tokens
+from agent_rl.model import REMAT, Model, Variables
 
 
-class Weights(NamedTuple):
-    """The weight of each loss term."""
-
-    likelihood: Any = 0.0
-    policy: Any = 0.0
-    teacher: Any = 0.0
-    reference: Any = 0.0
-    extra: Any = 0.0
-    brier: Any = 0.0
-    """Of a decision's Brier term, within its likelihood term."""
-
-
-def token_loss(tokens: losses.Tokens, weights: Weights, objective: Objective) -> losses.PerToken:
-    """The loss of every method."""
-    p, o, q = tokens.logp, tokens.old_logp, tokens.teacher_logp
-    gated = objective.teacher_term == "gated"
-    distillation = losses.gated_distillation(p, q) if gated else losses.reverse_kl(p, o, q)
-    return (
-        weights.likelihood * losses.likelihood(p)
-        + weights.policy * _policy_gradient(tokens, objective.grpo)
-        + weights.teacher * jnp.where(tokens.graded, distillation, 0)
-        + weights.reference * losses.reverse_kl(p, o, tokens.reference_logp)
-        + weights.extra * sum(term(tokens) for term in objective.extra)
-    )
-
-
-def _policy_gradient(tokens: losses.Tokens, grpo: GrpoConfig) -> losses.PerToken:
-    clips = {name: value for name in ("clip_low", "clip_high") if (value := getattr(grpo, name)) is not None}
-    if grpo.objective == "gspo":
-        term = losses.gspo(tokens.logp, tokens.episode_log_ratio, tokens.advantage, **clips)
-    elif grpo.objective == "cispo":
-        clips.pop("clip_low", None)
-        term = losses.cispo(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
-    else:
-        term = losses.clipped_policy_gradient(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
-    if grpo.importance_cap is not None:
-        term *= losses.truncated_importance_weight(tokens.old_logp, tokens.sampler_logp, grpo.importance_cap)
-    return term
-
-
-def masked_loss(
-    logp: Float[Array, "*tokens"],
-    signals: losses.Tokens,
-    mask: Bool[Array, "*tokens"],
-    weights: Weights,
-    objective: Objective,
-) -> Float[Array, ""]:
-    """The summed loss. A log-probability of NaN in `signals` stands for sg(p)."""
-    # Masking comes first: a NaN that reached an exponential would spoil the gradient whatever came after.
-    tokens = jax.tree.map(lambda x: jnp.where(mask, x, jnp.zeros_like(x)), signals._replace(logp=logp))
-    own = jax.lax.stop_gradient(tokens.logp)
-    known = {name: getattr(tokens, name) for name in ("old_logp", "sampler_logp", "reference_logp")}
-    tokens = tokens._replace(
-        teacher_logp=jnp.where(tokens.graded, tokens.teacher_logp, own),
-        **{name: jnp.where(jnp.isnan(values), own, values) for name, values in known.items()},
-    )
-    return jnp.sum(jnp.where(mask, token_loss(tokens, weights, objective), 0))
-
-
-def decision_loss(
-    option_logp: losses.PerOption,
-    options: Options,
-    signals: losses.Tokens,
-    mask: Bool[Array, "*tokens"],
-    weights: Weights,
-    objective: Objective,
-) -> tuple[Float[Array, ""], losses.PerToken]:
-    """The summed loss, and each answer's log-probability. The likelihood and the KL are sums over options."""
-    logp = jnp.take_along_axis(option_logp, options.chosen[..., None], axis=-1)[..., 0]
-    reference = jnp.where(mask[..., None], options.reference_logp, 0)
-    exact = weights.likelihood * losses.option_loss(option_logp, options.target, weights.brier)
-    exact += weights.reference * losses.option_kl(option_logp, reference)
-    sampled = masked_loss(logp, signals, mask, weights._replace(likelihood=0.0, reference=0.0), objective)
-    return sampled + jnp.sum(jnp.where(mask, exact, 0)), logp
-
-
-def _training_layout(tree: Any) -> Any:
-    mesh: Any = jax.sharding.get_abstract_mesh()
-    return jax.lax.with_sharding_constraint(tree, shardings(tree, mesh, "training"))
-
-
-@functools.partial(
-    jax.jit, static_argnames=("arch", "dtype", "remat", "objective"), donate_argnames="gradient"
-)
-def accumulate(
-    gradient: Variables,
-    trainable: Variables,
-    frozen: Variables,
-    pack: Pack,
-    signals: losses.Tokens,
-    mask: Bool[Array, "rows entries"],
-    weights: Weights,
-    temperature: Array,
-    options: Options | None = None,
+def update(
+    state: State,
+    batch: Batch,
+    loss: Loss,
     *,
-    arch: Architecture,
-    dtype: str,
+    minibatches: int = 1,
+    epochs: int = 1,
+    seed: int | tuple | None = None,
+    episode_tokens: int | None = None,
+    episode_ratios: bool = False,
+    pack_tokens: int = 2048,
+    remat: str = "full",
+    watch: Callable[[np.ndarray], Any] | None = None,
+    optimizer_args: dict[str, Any] | None = None,
+) -> tuple[State, dict[str, Any]]:
+    """Learns from a batch, and returns the new state and metrics. Every host must make the same call.
+
+    Args:
+        state: Its memory is taken over, so it cannot be used afterwards.
+        batch: The loss is the mean over the action tokens of its counted episodes.
+        loss: From `losses.Tokens` to a value for each token. Each new function is compiled anew.
+        minibatches: Steps of the optimiser that the batch is split into.
+        epochs: Passes over the batch.
+        seed: Of the split; by default the state's version.
+        episode_tokens: Divide by this many tokens for each episode, whatever its length.
+        episode_ratios: Fill in `Tokens.episode_log_ratio`, which costs a pass. A GSPO `Mixture` implies it.
+        pack_tokens: Tokens in a device's micro-batch.
+        remat: What the backward pass computes again: `full`, `products` or `none`.
+        watch: Is given the student's log-probability of each token, before any weight changes.
+        optimizer_args: Extra arguments of the optimiser's `update`.
+    """
+    state.model.check_alive()
+    if remat not in REMAT:
+        raise unknown("remat", remat, REMAT)
+    if min(minibatches, epochs) < 1:
+        raise UsageError("minibatches and epochs must be at least 1.")
+    model, moments, moving = state.model, state.optimizer_state, _moving(batch, loss)
+    parts = _minibatches(batch, minibatches, epochs, state.version if seed is None else seed)
+    if not moving or len(parts) > 1:  # With nothing to learn, the sampler's gap is still measured.
+        before = score(model, batch, episodes=moving or batch.counted[:1], pack_tokens=pack_tokens)
+        if watch:
+            watch(before)
+        watch, batch = (
+            None,
+            batch.replace(old_logp=np.where(np.isnan(batch.old_logp), before, batch.old_logp)),
+        )
+    episode_ratios |= isinstance(loss, Mixture) and loss.objective == "gspo"
+    results = []
+    for counted in parts:
+        if not (indices := sorted(set(counted) & set(moving))):
+            continue
+        ratios = None
+        if episode_ratios and not np.isnan(batch.old_logp).all():
+            gaps = score(model, batch, episodes=indices, pack_tokens=pack_tokens) - batch.old_logp
+            ratios = batch.per_token([gaps[s].mean() if s.stop > s.start else 0.0 for s in batch.spans])
+        total, value, logp = gradient(model, batch, indices, loss, pack_tokens, remat, ratios)
+        if watch:
+            watch(logp)
+        size = sum(episode_tokens or batch.spans[at].stop - batch.spans[at].start for at in counted)
+        with jax.set_mesh(model.mesh):
+            arrays = (trainable(model), moments, total, np.float32(size), optimizer_args or {})
+            weights, moments, norm = programs.apply(*arrays, optimizer=state.optimizer)
+        del arrays, total  # Two gradients need not fit.
+        model = with_weights(model, weights)
+        results.append((value / size, float(norm)))
+    finite = [result for result in results if math.isfinite(result[1])]
+    mean, norm = np.mean(finite, axis=0).tolist() if finite else [math.nan if results else 0.0] * 2
+    metrics = {"loss": mean, "grad_norm": norm, "updates": len(finite)}
+    metrics["non_finite_updates"] = len(results) - len(finite)
+    return State(with_weights(model, {}, version=state.version + 1), state.optimizer, moments), metrics
+
+
+def gradient(
+    model: Model,
+    batch: Batch,
+    indices: Sequence[int],
+    loss: Loss,
+    pack_tokens: int,
     remat: str,
-    objective: Objective,
-) -> tuple[Variables, Float[Array, ""], Float[Array, "rows entries"]]:
-    """Adds a micro-batch's gradient. Also returns its summed loss and its log-probabilities."""
+    ratios: np.ndarray | None = None,
+) -> tuple[Variables, float, np.ndarray]:
+    """The summed gradient and loss of these episodes, and their log-probabilities."""
+    signals = Tokens(
+        None,  # type: ignore[arg-type]
+        graded=~np.isnan(batch.teacher_logp),
+        episode_log_ratio=np.zeros(batch.length, np.float32) if ratios is None else ratios,  # type: ignore
+        extra=dict(batch.extra),  # type: ignore[arg-type]
+        **batch.signals,  # type: ignore[arg-type]
+    )
+    room = DECISIONS_PER_TOKEN if batch.options else packing.ENTRIES_PER_TOKEN
+    values, results, mesh = [], [], model.mesh
+    with jax.set_mesh(mesh):
+        total = programs.zeros_like(trainable(model))
+        for packed in packing.pack(batch.segments(indices), scoring.batch_rows(mesh), pack_tokens, room):
+            origins = packed.origins
+            arrays = (packed.pack, jax.tree.map(lambda x, at=origins: x[at], signals), origins >= 0)
+            total, value, logp = programs.accumulate(
+                total,
+                trainable(model),
+                frozen(model),
+                *scoring.split_rows(arrays, mesh),
+                programs.as_argument(loss),
+                np.float32(batch.temperature),
+                scoring.split_rows(batch.options and batch.options.packed(origins), mesh),
+                arch=model.architecture,
+                dtype=model.dtype,
+                remat=remat,
+            )
+            # Waiting keeps one micro-batch's activations in memory, however many are queued.
+            values.append(float(value))
+            stopping.check()
+            results.append((origins, logp))
+            passes, slots = 2 if frozen(model) else 3, packed.pack.tokens.size
+            meter.count(model.architecture, packed.tokens, packed.targets, passes, slots)
+    return total, math.fsum(values), scoring.unpack(results, batch.length)
 
-    def loss(trainable: Variables) -> tuple[Array, Array]:
-        if options is not None:
-            inputs = (pack, options.letters, options.counts, temperature, arch, dtype, remat)
-            option_logp = pack_option_logprobs(frozen | trainable, *inputs)
-            return decision_loss(option_logp, options, signals, mask, weights, objective)
-        logp = pack_logprobs(frozen | trainable, pack, temperature, arch, dtype, remat)
-        return masked_loss(logp, signals, mask, weights, objective), logp
 
-    (value, logp), new = jax.value_and_grad(loss, has_aux=True)(trainable)
-    total = _training_layout(jax.tree.map(jnp.add, gradient, new))
-    return total, value, jax.lax.with_sharding_constraint(logp, P())
+def _moving(batch: Batch, loss: Loss) -> list[int]:
+    """The counted episodes that may carry gradient. The others need no pass."""
+    signal = np.ones(batch.length, bool)
+    if isinstance(loss, Mixture) and not (loss.weights.likelihood or loss.weights.reference or loss.extra):
+        signal = (batch.advantage != 0) | ~np.isnan(batch.teacher_logp)
+    return [at for at in batch.counted if signal[batch.spans[at]].any()]
 
 
-@jax.jit
-def zeros_like(trainable: Variables) -> Variables:
-    return _training_layout(jax.tree.map(jnp.zeros_like, trainable))
-
-
-@jax.jit
-def new_moments(trainable: Variables) -> optax.ScaleByAdamState:
-    return _training_layout(optax.scale_by_adam().init(trainable))
-
-
-@functools.partial(jax.jit, static_argnames="config", donate_argnames=("trainable", "moments"))
-def apply(
-    trainable: Variables,
-    moments: optax.ScaleByAdamState,
-    gradient: Variables,
-    denominator: Array,
-    learning_rate: Array,
-    *,
-    config: OptimizerConfig,
-) -> tuple[Variables, optax.ScaleByAdamState, Float[Array, ""]]:
-    """One step on `gradient / denominator`, and that gradient's norm. If it is not finite, nothing moves."""
-    norm = optax.tree.norm(gradient) / denominator
-    scale = jnp.minimum(1, config.max_grad_norm / norm) / denominator
-    adam = optax.scale_by_adam(config.b1, config.b2)
-    direction, after = adam.update(optax.tree.scale(scale, gradient), moments)
-
-    def step(path: tuple, weight: Array, direction: Array) -> Array:
-        decays = not path[-1].key.endswith(("norm", "bias"))
-        return weight - learning_rate * (direction + config.weight_decay * decays * weight)
-
-    stepped = (jax.tree.map_with_path(step, trainable, direction), after)
-    return *_training_layout(optax.tree.where(jnp.isfinite(norm), stepped, (trainable, moments))), norm
+def _minibatches(batch: Batch, count: int, epochs: int, seed: int | tuple) -> list[list[int]]:
+    """Siblings stay together where they can, to share their prompt."""
+    groups, parts = batch.members(), []
+    for epoch in range(epochs):
+        ranks = seeds.generator(*(seed if isinstance(seed, tuple) else [seed]), epoch).random(len(groups))
+        order = np.array([at for group in np.argsort(ranks, kind="stable") for at in groups[group]], int)
+        parts += [part.tolist() for part in np.array_split(order, count)]
+    return parts

@@ -1,12 +1,14 @@
 """A model that is ready to run."""
 
 import dataclasses
+import functools
 
 import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from agent_rl.errors import unknown
+from agent_rl.chat import Chat
+from agent_rl.errors import UsageError, unknown
 from agent_rl.model.architecture import Architecture
 from agent_rl.model.hub import locate, read_architecture
 from agent_rl.model.loading import load_params
@@ -29,6 +31,18 @@ class Model:
     """Of weights in training: the updates, or in a run the steps, that made them."""
     changing: tuple[str, ...] = ()
     """The parts of `variables` whose memory the next update takes over."""
+    own_chat: Chat | None = dataclasses.field(default=None, repr=False)
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        return self.own_chat or Chat.load(self.folder)
+
+    def check_alive(self) -> None:
+        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self.variables)):
+            raise UsageError(
+                "An update has taken over the memory of these weights. Use the state that update returned, "
+                "or keep older weights with state.snapshot()."
+            )
 
 
 def load_pretrained(

@@ -5,7 +5,6 @@ import functools
 import math
 import pathlib
 import re
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,12 @@ from etils import epath
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from agent_rl import losses, presets
+from agent_rl import presets
 from agent_rl.config import SCRATCH, Config
 from agent_rl.errors import UsageError
-from agent_rl.learning import packing, scoring, update
-from agent_rl.methods import hints
+from agent_rl.learning import packing, scoring
+from agent_rl.learning.programs import accumulate, apply, as_argument, signals_like
+from agent_rl.methods.skill_sd.method import WRITER
 from agent_rl.methods.skill_sd.writers import local_context
 from agent_rl.model import (
     BATCH,
@@ -33,8 +33,13 @@ from agent_rl.model import (
     shardings,
 )
 from agent_rl.planning.topology import Chip, Slice
-from agent_rl.runs import actor, learner, models
+from agent_rl.rollout.sampler import make_engine
+from agent_rl.runs import models
+from agent_rl.runs.contract import load_method
+from agent_rl.runs.method import Method
 from agent_rl.runs.models import check_fit
+from agent_rl.runs.optimizer import adamw
+from agent_rl.runs.run import hinted_pack_tokens
 from agent_rl.sampling import Engine, batches, programs
 from agent_rl.sampling.engine import DECODE_STEPS, decode_rows
 from agent_rl.sampling.weights import needs_copy, sampling_dtype
@@ -60,6 +65,7 @@ class Phase:
 @dataclasses.dataclass(frozen=True)
 class Plan:
     config: Config
+    method: Method
     student: Model
     teacher: Model | None
     chip: Chip
@@ -89,48 +95,48 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
     host, capacity = make_mesh(-1, 1, config.mesh.tensor, chips.host), chips.chip.capacity
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     student = _abstract_model(config.model.name, config, mesh, dtype, trained=True)
-    check_fit(config.model.name, student.folder, config, mesh)
+    method = load_method(config)
+    check_fit(config.model.name, student.folder, config, mesh, method.hint_tokens)
     frozen = dict(student.variables)
     name = "lora" if "lora" in frozen else "params"
     trainable = {name: frozen.pop(name)}
-    teacher = writer = None
-    if config.method == "opd" and config.teacher.model:
-        teacher = _abstract_model(config.teacher.model, config, mesh, dtype)
-        check_fit(config.teacher.model, teacher.folder, config, mesh)
-    if config.method == "skill_sd" and config.skills.writer == "local":
-        writer = _abstract_model(config.skills.writer_model or config.model.name, config, mesh, dtype)
+    others = {role: _abstract_model(name, config, mesh, dtype) for role, name in method.models.items()}
+    if teacher := others.get("teacher"):
+        check_fit(method.models["teacher"], teacher.folder, config, mesh, method.hint_tokens)
 
     held = {"trained weights": chip_bytes(trainable), "optimiser state": 2 * chip_bytes(trainable)}
-    held |= {f"{name} snapshot": chip_bytes(trainable) for name in learner.snapshots(config)}
-    others = {"frozen base": frozen, "teacher": teacher and teacher.variables}
-    others["skill writer"] = writer and writer.variables
-    held |= {name: chip_bytes(variables) for name, variables in others.items() if variables}
+    held |= {f"{name} snapshot": chip_bytes(trainable) for name in method.snapshots}
+    held |= {"frozen base": chip_bytes(frozen)} if frozen else {}
+    held |= {role: chip_bytes(model.variables) for role, model in others.items()}
     planner = _Planner(config, capacity - sum(held.values()), starting)
 
-    longest, hint = config.rollout.max_tokens, config.teacher.max_hint_tokens
-    shown = config.sft.skill_share or (hints.in_use(config) and config.skills.in_student_prompt)
-    row_tokens = packing.buckets(config.optimizer.pack_tokens, longest + hint * bool(shown))[-1]
-    chat: Any = types.SimpleNamespace(stop_ids=_STOP_IDS)
-    sampler = actor.make_sampler(
-        dataclasses.replace(student, mesh=host), chat, config, hints.shown_to_actor(config)
-    )
-    planner.sampling(SAMPLING, student, sampler)
-    if writer:
+    longest, hint = config.rollout.max_tokens, method.hint_tokens
+    learned = config.teacher.max_hint_tokens if config.sft.skill_share else hint * (not method.has_teacher)
+    row_tokens = packing.buckets(config.optimizer.pack_tokens, longest + learned)[-1]
+
+    def engine(model: Model) -> Engine:
+        shown = hint * (config.teacher.acts or not method.has_teacher)
+        return make_engine(dataclasses.replace(model, mesh=host), _STOP_IDS, config.rollout, shown)
+
+    planner.sampling(SAMPLING, student, sampler := engine(student))
+    if writer := others.pop(WRITER, None):
         arch, requests = writer.architecture, config.rollout.tasks * config.skills.per_group
         writing = Engine(arch, host, dtype, _STOP_IDS, local_context(config, arch), requests)
         # The student's own base runs the student's programs on fewer rows, so it needs no compiling.
         alike = writer.folder == student.folder and requests <= sampler.concurrency
         planner.sampling(f"skill writer's {SAMPLING}", writer, writing, planner.phases[0] if alike else None)
-    if teacher and config.teacher.acts:
-        acting = actor.make_sampler(
-            dataclasses.replace(teacher, mesh=host), chat, config, hints.shown_to_actor(config)
-        )
-        planner.sampling(f"teacher's {SAMPLING}", teacher, acting)
-    if config.has_teacher:  # The student and the reference score the same way, in less than an update takes.
-        planner.scoring(teacher or student, longest + hint * hints.in_use(config))
-    planner.learning(student, trainable, frozen, row_tokens)
+    for role, model in others.items():  # A teacher only scores, unless it acts.
+        if model is not teacher or config.teacher.acts:
+            planner.sampling(f"{role}'s {SAMPLING}", model, engine(model))
+    if (
+        method.has_teacher or teacher
+    ):  # Student and reference score the same way, in less than an update takes.
+        planner.scoring(teacher or student, longest + hint, hinted_pack_tokens(config, hint))
+    planner.learning(method, student, trainable, frozen, row_tokens)
     kernel = fused.choose(mesh.abstract_mesh, np.dtype(dtype), row_tokens, student.architecture.head_dim)
-    return Plan(config, student, teacher, chips.chip, held, planner.phases, sampler, row_tokens, bool(kernel))
+    return Plan(
+        config, method, student, teacher, chips.chip, held, planner.phases, sampler, row_tokens, bool(kernel)
+    )
 
 
 def chip_bytes(tree: Any) -> int:
@@ -199,8 +205,8 @@ class _Planner:
             ),
         )
 
-    def scoring(self, model: Model, longest: int) -> None:
-        size = packing.buckets(hints.pack_tokens(self._config), longest)[-1]
+    def scoring(self, model: Model, longest: int, pack_tokens: int) -> None:
+        size = packing.buckets(pack_tokens, longest)[-1]
         pack = _placed(packing.empty_pack(scoring.batch_rows(model.mesh), size), model.mesh, P(BATCH))
         self._add(
             "teacher's scoring",
@@ -216,15 +222,11 @@ class _Planner:
             ),
         )
 
-    def learning(self, model: Model, trainable: Any, frozen: Any, size: int) -> None:
+    def learning(self, method: Method, model: Model, trainable: Any, frozen: Any, size: int) -> None:
         config, mesh, one = self._config, model.mesh, np.float32(1)
         pack = _placed(packing.empty_pack(scoring.batch_rows(mesh), size), mesh, P(BATCH))
         values, mask = pack.entries.update(dtype=np.float32), pack.entries.update(dtype=bool)
-        signals = losses.Tokens(*[values] * len(losses.Tokens._fields))._replace(logp=None, graded=mask)  # type: ignore
-        weights, objective = (
-            update.Weights(*[one] * len(update.Weights._fields)),
-            learner.make_objective(config),
-        )
+        signals, loss = signals_like(values, mask, tuple(method.signals)), as_argument(method.loss)
         static = {"arch": model.architecture, "dtype": model.dtype, "remat": config.model.remat}
         moments = optax.ScaleByAdamState(_placed(np.int32(0), mesh, P()), trainable, trainable)
         self._add(
@@ -232,20 +234,25 @@ class _Planner:
             mesh,
             {"gradient": chip_bytes(trainable)},
             accumulate=functools.partial(
-                update.accumulate.lower,
+                accumulate.lower,
                 trainable,
                 trainable,
                 frozen,
                 pack,
                 signals,
                 mask,
-                weights,
+                loss,
                 one,
                 **static,
-                objective=objective,
             ),
             apply=functools.partial(
-                update.apply.lower, trainable, moments, trainable, one, one, config=config.optimizer
+                apply.lower,
+                trainable,
+                moments,
+                trainable,
+                one,
+                {"learning_rate": one},
+                optimizer=adamw(config.optimizer),
             ),
         )
 

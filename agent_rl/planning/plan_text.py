@@ -70,11 +70,11 @@ def _arithmetic(plan: Plan) -> Iterator[str]:
         for model in (plan.student, plan.teacher or plan.student)
     )
     parts = {
-        "sampling": (teacher if config.teacher.acts else student) * (config.method != "sft"),
-        "scoring": teacher * config.has_teacher + student * (config.kl_weight > 0),
+        "sampling": (teacher if config.teacher.acts else student) * (not plan.method.supervised),
+        "scoring": teacher * plan.method.has_teacher + student * ("reference" in plan.method.snapshots),
         "update": student * (2 if config.model.lora_rank else 3) * config.optimizer.epochs,
     }
-    episodes = config.sft.batch_size if config.method == "sft" else rollout.tasks * rollout.group_size
+    episodes = config.sft.batch_size if plan.method.supervised else rollout.tasks * rollout.group_size
     total = episodes * sum(parts.values())
     seconds = total / (plan.chip.flops * plan.student.mesh.size)
     shares = ", ".join(f"{name} {episodes * flops:.2e}" for name, flops in parts.items() if flops)

@@ -77,6 +77,7 @@ class Environments:
         """In a run, its tasks by split. A split that is switched off is empty."""
         self._progress: scheduler.Progress | None = None
         self._warned: set[str] = set()
+        self.clock = scheduler.Clock()
         self.patience: Patience | None = None
         """With it, `play` waits for an outage to end."""
 
@@ -106,7 +107,6 @@ class Environments:
         self,
         jobs: Sequence[Job],
         policy: Policy | Callable[[], contextlib.AbstractContextManager[Policy]],
-        clock: scheduler.Clock | None = None,
         spare: bool = False,
         limits: RolloutConfig | None = None,
     ) -> list[Episode]:
@@ -117,7 +117,7 @@ class Environments:
 
         def attempt(jobs: Sequence[Job]) -> list[Episode]:
             with policy() if callable(policy) else contextlib.nullcontext(policy) as opened:
-                return self._attempt(jobs, opened, clock or scheduler.Clock(), limits or self.limits)
+                return self._attempt(jobs, opened, self.clock, limits or self.limits)
 
         episodes = self.patience.play(jobs, attempt) if self.patience else attempt(jobs)
         self._settle_refusals(episodes)

@@ -19,7 +19,7 @@ def play(
     job: Job, policy: Policy, runner: Runner, config: RolloutConfig, turns: Turns | None = None
 ) -> Play[Episode]:
     """Plays `job`. Whatever breaks outside the agent ends the episode by name, and raises nothing."""
-    episode = Episode(job.task, job.sibling)
+    episode = Episode(job.task, job.sibling, temperature=job.temperature)
     with contextlib.closing(runner.open()) as session:
         try:
             episode.end = yield from (turns or _turns)(episode, job, policy, session, config)

@@ -67,4 +67,4 @@ def tokenized(episode: Episode, chat: Chat, config: RolloutConfig, hint: str = "
                 chat.pieces(tokens),
             )
         )
-    return dataclasses.replace(episode, messages=messages, turns=turns)
+    return dataclasses.replace(episode, messages=messages, turns=turns, temperature=None)

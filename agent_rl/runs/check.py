@@ -18,20 +18,23 @@ from jax.sharding import PartitionSpec as P
 
 from agent_rl import hosts, presets, runtime
 from agent_rl.config import Config
+from agent_rl.data import storage
 from agent_rl.episode import Turn
 from agent_rl.errors import UsageError
-from agent_rl.model import BATCH, Architecture, Variables, rounding
-from agent_rl.data import storage
-from agent_rl.runs.store.checkpoints import CheckpointId
-from agent_rl.model import fused
-from agent_rl.learning import packing
-from agent_rl.learning import scoring
+from agent_rl.learning import packing, scoring
+from agent_rl.learning.batch import Batch, make_batch
+from agent_rl.learning.programs import Loss, as_argument
+from agent_rl.learning.state import trainable, with_weights
+from agent_rl.learning.update import gradient
+from agent_rl.losses import Tokens
+from agent_rl.model import BATCH, Architecture, Variables, fused, rounding
 from agent_rl.model.attention import tree_attention
-from agent_rl.learning.batch import Batch
+from agent_rl.runs import steps
 from agent_rl.runs.display import Display
-from agent_rl.runs.learner import Lesson
-from agent_rl.runs.setup import Parts, set_up
-from agent_rl.learning.speed import Meter
+from agent_rl.runs.run import Run
+from agent_rl.runs.setup import set_up
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
+from agent_rl.runs.student import abstract
 
 SAMPLER_GAP = {"float32": 1e-3, "bfloat16": 0.05}
 """The most that sampler and trainer may differ in a token's log-probability, on average."""
@@ -67,7 +70,7 @@ def check(config: Config, workdir: epath.PathLike | None, report: Callable[[Verd
         path = parent / f"check-{hosts.gather(uuid.uuid4().hex[:8])[0]}"
         if hosts.is_first():
             stack.callback(lambda: path.exists() and path.rmtree())
-        trial = _Trial(set_up(_shortened(config), path, None, _Quiet(), stack), config)
+        trial = _Trial(set_up(_shortened(config), path, None, _Quiet(), stack)[0], config)
         passed = True
         for verdict in trial.verdicts():
             passed &= verdict.passed is not False
@@ -79,7 +82,7 @@ def check(config: Config, workdir: epath.PathLike | None, report: Callable[[Verd
 def _shortened(config: Config) -> Config:
     """The same models, mesh and token cap, with a group of short episodes for each host."""
     changes = {
-        "method": config.method.replace("sft", "grpo"),
+        "method": {"sft": "grpo", "decision_sft": "decision_grpo"}.get(config.method, config.method),
         "steps": 1,
         "warm_start.steps": 0,
         "rollout.tasks": jax.process_count(),
@@ -99,10 +102,16 @@ def _shortened(config: Config) -> Config:
     return presets.resolve(config, [f"{key}={value}" for key, value in changes.items()])
 
 
+def _with_likelihood(loss: Loss, tokens: Tokens) -> jax.Array:
+    return loss(tokens) - tokens.logp
+
+
 class _Trial:
-    def __init__(self, parts: Parts, config: Config):
-        self._parts, self._learner, self._config = parts, parts.learner, config
-        self._lesson: Lesson
+    def __init__(self, run: Run, config: Config):
+        self._run, self._config = run, config
+        self._batch: Batch
+        # Short episodes often all score alike. The likelihood gives them a gradient all the same.
+        self._loss = jax.tree_util.Partial(_with_likelihood, as_argument(run.method.loss))
         self._before: np.ndarray
 
     def verdicts(self) -> Iterator[Verdict]:
@@ -119,14 +128,14 @@ class _Trial:
 
     def _small_updates(self) -> Finding:
         """The sampler's gap cannot show this: both sides would agree on weights that do not move."""
-        model = self._learner.model()
+        model = self._run.student
         if model.dtype == "float32":
             return None, "float32 rounds no weights"
-        if self._learner.frozen:
+        if model.architecture.lora_rank:
             return None, "an adapter starts at zero, where rounding hides nothing"
         params = model.variables["params"]
         share = arriving_share(params)
-        rounded = self._learner.model({"params": rounding.policy(params, model.dtype)})
+        rounded = with_weights(model, {"params": rounding.policy(params, model.dtype)})
         ids = np.random.default_rng(0).integers(model.architecture.vocab_size, size=8)
         trained, expected = (scoring.token_logprobs(one, ids.tolist()) for one in (model, rounded))
         same = np.array_equal(trained, expected)
@@ -137,29 +146,28 @@ class _Trial:
         )
 
     def _step(self) -> Finding:
-        stage, meter = self._parts.stages[-1], Meter()
-        self._learner.begin_stage(stage.source.snapshots)
-        lesson = stage.source.lesson(1, meter)
-        if not lesson.counted:
+        method, rate = self._run.method, self._config.optimizer.learning_rate
+        self._run.weights.begin_stage(method.snapshots)
+        self._batch = batch = steps.labelled(method, 1)
+        if not batch.counted:
             return False, "every episode's environment failed; try it with agent-rl play"
-        # Short episodes often all score alike. The likelihood term gives them a gradient all the same.
-        weights = lesson.weights._replace(likelihood=1.0)
-        self._lesson = dataclasses.replace(lesson, weights=weights, trained=lesson.counted)
-        row, self._before = self._learner.learn(self._lesson, stage.learning_rate, 1, meter)
+        row, self._before = steps.learn(method, batch, self._loss, rate, 1)
         detail = (
-            f"{len(lesson.counted)} episodes, loss {row['loss']:.3g}, gradient norm {row['grad_norm']:.3g}"
+            f"{len(batch.counted)} episodes, loss {row['loss']:.3g}, gradient norm {row['grad_norm']:.3g}"
         )
         return math.isfinite(row["loss"]) and row["grad_norm"] > 0, detail
 
     def _sampler(self) -> Finding:
-        batch, limit = self._lesson.batch, SAMPLER_GAP[self._learner.model().dtype]
+        batch, limit = self._batch, SAMPLER_GAP[self._run.student.dtype]
+        if np.isnan(batch.sampler_logp).all():
+            return None, "the method samples nothing"
         gaps = np.abs(self._before - batch.sampler_logp)
-        gaps = np.concatenate([gaps[batch.spans[index]] for index in self._lesson.counted])
+        gaps = np.concatenate([gaps[batch.spans[index]] for index in batch.counted])
         sizes = f"{gaps.mean():.1e} on average (limit {limit:g}) and {gaps.max():.1e} at most"
         return bool(gaps.mean() <= limit), f"{len(gaps)} log-probabilities differ by {sizes}"
 
     def _attention(self) -> Finding:
-        model, config = self._learner.model(), self._config
+        model, config = self._run.student, self._config
         arch, size = (
             model.architecture,
             packing.buckets(config.optimizer.pack_tokens, config.rollout.max_tokens)[-1],
@@ -175,35 +183,28 @@ class _Trial:
         )
 
     def _checkpoint(self) -> Finding:
-        learner, checkpoints, mark = self._learner, self._parts.checkpoints, CheckpointId("check", 1)
-
-        def scores() -> np.ndarray:
-            return learner.score(learner.model(), self._lesson, self._lesson.counted, Meter())
-
-        before, size = scores(), sum(x.nbytes for x in jax.tree.leaves(learner.state))
-        checkpoints.save(mark, learner.state, {})
-        like = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), learner.state
-        )
-        learner.state = {}  # Two of them need not fit.
-        learner.state = checkpoints.restore(mark, like)
-        same = np.array_equal(scores(), before, equal_nan=True)
+        weights, checkpoints = self._run.weights, Checkpoints(self._run.folder.path)
+        before, mark = self._run.score(self._run.student, self._batch), CheckpointId("check", 1)
+        size = sum(x.nbytes for x in jax.tree.leaves(weights.arrays()))
+        checkpoints.save(mark, weights.arrays(), {})
+        weights.restore(lambda like: checkpoints.restore(mark, like), {})
+        like = abstract({"trainable": trainable(self._run.student)})
+        model = with_weights(self._run.student, checkpoints.restore(mark, like)["trainable"])
+        same = np.array_equal(self._run.score(model, self._batch), before, equal_nan=True)
         return (
             same,
             f"{size / 2**20:,.0f} MiB came back, and {'scores' if same else 'does not score'} as before",
         )
 
     def _longest(self) -> Finding:
-        if not self._learner.state:
-            return None, "the weights did not come back"
-        tokens, episode = (
-            self._config.rollout.max_tokens,
-            self._lesson.batch.episodes[self._lesson.counted[0]],
-        )
+        config, episode = self._config, self._batch.episodes[self._batch.counted[0]]
+        tokens = config.rollout.max_tokens
         ids = np.resize(episode.turns[0].context, tokens).tolist()
         turn = Turn(context=ids[:-1], starts_segment=True, tokens=ids[-1:])
-        batch = Batch([dataclasses.replace(episode, turns=[turn])])
-        _, loss, _ = self._learner.gradient(dataclasses.replace(self._lesson, batch=batch), [0], Meter())
+        batch = make_batch([[dataclasses.replace(episode, turns=[turn])]])
+        batch = batch.replace(extra=dict.fromkeys(self._batch.extra, [1.0]))
+        sizes = config.optimizer.pack_tokens, config.model.remat
+        _, loss, _ = gradient(self._run.student, batch, [0], self._loss, *sizes)
         return math.isfinite(loss), f"the gradient of {tokens} tokens fits in memory, with loss {loss:.3g}"
 
 

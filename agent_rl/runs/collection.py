@@ -10,18 +10,14 @@ from typing import Any
 from etils import epath
 
 from agent_rl import hosts, presets, seeds
-from agent_rl.methods.decisions import records
-from agent_rl.methods.decisions.harness import decisions_of
+from agent_rl.data import datasets, storage
 from agent_rl.episode import Episode, Task, Turn
 from agent_rl.errors import UsageError
 from agent_rl.rollout.policies import Job
-from agent_rl.runs.store import locks
-from agent_rl.data import storage
-from agent_rl.data import datasets
-from agent_rl.runs import players
-from agent_rl.methods.decisions import visits
+from agent_rl.runs import inference
 from agent_rl.runs.display import Display
-from agent_rl.runs.players import Player
+from agent_rl.runs.inference import Inference
+from agent_rl.runs.store import locks
 
 _SETTINGS = (
     "seed", "model.thinking", "env.name", "env.harness", "env.kwargs", "env.reward", "rollout.max_",
@@ -46,7 +42,7 @@ _TOKEN_FIELDS = ("context", "starts_segment", "tokens", "logprobs", "pieces", "t
 
 
 def collect(
-    player: Player,
+    player: Inference,
     out: str,
     max_tasks: int | None,
     samples: int,
@@ -83,7 +79,7 @@ def collect(
                         hosts.on_first(functools.partial(parts.add, episodes))
                         done += len(episodes)
                         display.say(f"Played {done} of {len(jobs)} episodes.")
-                        for warning in players.warnings(episodes, config):
+                        for warning in inference.warnings(episodes, config):
                             display.say(f"Warning: {warning}", "yellow")
         except (UsageError, KeyboardInterrupt):
             if hosts.is_first() and any(map(keep, parts.finished(jobs))):
@@ -97,7 +93,7 @@ def _key(task: Task, sibling: int) -> int:
 
 
 def _write(
-    parts: "_Parts", jobs: dict[int, Job], keep: Callable[[Episode], bool], out: str, player: Player
+    parts: "_Parts", jobs: dict[int, Job], keep: Callable[[Episode], bool], out: str, player: Inference
 ) -> str:
     kept = [keep(episode) for episode in parts.finished(jobs)]
     if not any(kept):
@@ -106,13 +102,7 @@ def _write(
             "choose another --keep, or play more --samples."
         )
     left = f" {len(jobs) - len(kept)} failed or are still to play." if len(kept) < len(jobs) else ""
-    if player.config.decides:
-        if not (decisions := decisions_of(list(filter(keep, parts.finished(jobs))))):
-            raise UsageError(f"No decision has a gold answer, so {out} was not written. Check gold().")
-        datasets.write_lines(datasets.location(out), map(records.to_line, decisions))
-        return f"{out} has {visits.summary(decisions)}. They were played by {player.name}.{left}"
-    datasets.write(out, lambda: filter(keep, parts.finished(jobs)))
-    return f"Kept {sum(kept)} of {len(kept)} episodes in {out}.{left}"
+    return player.write(out, lambda: filter(keep, parts.finished(jobs)), len(kept)) + left
 
 
 class _Parts:

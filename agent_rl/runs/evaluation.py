@@ -1,17 +1,13 @@
-"""Plays held-out tasks for the loop."""
+"""The jobs of an evaluation, and its rows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from agent_rl.data.runs import Row
-from agent_rl.chat import Chat
+from agent_rl import seeds
 from agent_rl.config import Config
-from agent_rl.episode import Episode
-from agent_rl.model import Model
-from agent_rl.rollout.policies import Job
-from agent_rl.runs.store.checkpoints import CheckpointId
-from agent_rl.runs import actor
+from agent_rl.data.runs import Row
+from agent_rl.episode import Episode, Task
 from agent_rl.rollout.environments import Environments
+from agent_rl.rollout.policies import Job
 
 Result = tuple[list[Row], list[tuple[float, Episode]]]
 """A row for each temperature, and each episode with its temperature."""
@@ -26,24 +22,11 @@ def summarized(envs: Environments, jobs: Sequence[Job], episodes: Sequence[Episo
     return rows, played
 
 
-class Evaluator:
-    """For a student that writes its own actions."""
-
-    ranks = ("success", "reward")
-    """What checkpoints are ranked by."""
-
-    def __init__(self, config: Config, envs: Environments, chat: Chat):
-        self._config, self._envs, self._chat = config, envs, chat
-
-    def baselines(self) -> dict[str, Callable[[str, Sequence[float]], Result]]:
-        """Who else is tested before training, by stage."""
-        return {}
-
-    def evaluate(self, model: Model, mark: CheckpointId, split: str, temperatures: Sequence[float]) -> Result:
-        envs = self._envs
-        jobs = actor.evaluation_jobs(envs.tasks[split], temperatures, self._config)
-        return summarized(envs, jobs, actor.play(envs, jobs, model, self._chat, self._config))
-
-    def fitted(self, model: Model, mark: CheckpointId) -> dict[str, Any]:
-        """What is fitted on validation tasks, and stored with the checkpoint."""
-        return {}
+def evaluation_jobs(tasks: Sequence[Task], temperatures: Sequence[float], config: Config) -> list[Job]:
+    """Every stage and every arm of one seed draws the same random numbers, which pairs their results."""
+    return [
+        Job(task, sibling, seeds.derive(config.seed, "evaluation", task.id, sibling), temperature, group)
+        for group, task in enumerate(tasks)
+        for temperature in dict.fromkeys(temperatures)
+        for sibling in range(config.eval.samples if temperature else 1)
+    ]

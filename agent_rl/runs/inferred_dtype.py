@@ -9,10 +9,10 @@ import numpy as np
 from etils import epath
 
 from agent_rl.data.runs import StoredRun, episode_files
+from agent_rl.learning.batch import Batch, make_batch
+from agent_rl.learning.contexts import score
 from agent_rl.model import DTYPES, Model, default_dtype
-from agent_rl.runs.store.checkpoints import BASE, Checkpoints, CheckpointId
-from agent_rl.learning.batch import Batch
-from agent_rl.learning.speed import Meter
+from agent_rl.runs.store.checkpoints import BASE, CheckpointId, Checkpoints
 
 _EPISODES = 8
 _PACK_TOKENS = 256
@@ -31,7 +31,7 @@ def infer(workdir: epath.Path, restore: Callable[[CheckpointId], Model]) -> str:
         if sampled:
             temperature = sampled[0][0]
             episodes = itertools.islice((e for t, e in sampled if t == temperature), _EPISODES)
-            return _closest(restore(mark), Batch(list(episodes)), temperature or 1.0)
+            return _closest(restore(mark), make_batch([list(episodes)]))
     if marks:
         logging.getLogger(__name__).warning(
             "The run %s does not say which type it computed in, and keeps no evaluation that shows it. This "
@@ -42,12 +42,10 @@ def infer(workdir: epath.Path, restore: Callable[[CheckpointId], Model]) -> str:
     return default_dtype()
 
 
-def _closest(model: Model, batch: Batch, temperature: float) -> str:
-    segments = batch.segments(range(len(batch.episodes)))
-
+def _closest(model: Model, batch: Batch) -> str:
     def gap(dtype: str) -> float:
         typed = dataclasses.replace(model, dtype=dtype)
-        scores = batch.logprobs(typed, segments, temperature, _PACK_TOKENS, Meter())
+        scores = score(typed, batch, episodes=range(len(batch.episodes)), pack_tokens=_PACK_TOKENS)
         return np.nanmean(np.abs(scores - batch.sampler_logp))
 
     return min(DTYPES, key=gap)

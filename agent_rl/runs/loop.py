@@ -1,42 +1,47 @@
 """The training loop."""
 
 import contextlib
+import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
 from agent_rl import hosts, stopping
-from agent_rl.analysis.report import targets, write_report
+from agent_rl.analysis.report import write_report
+from agent_rl.analysis.report.targets import FILE as TARGETS_FILE
+from agent_rl.data import storage
 from agent_rl.data.runs import EpisodeFile, Row, StoredRun
+from agent_rl.learning import speed
+from agent_rl.learning.state import trainable, with_weights
 from agent_rl.rollout.environments import Unscored
 from agent_rl.rollout.outages import Patience
-from agent_rl.data import storage
-from agent_rl.runs.store.boards import MetricWriter
-from agent_rl.runs.store.checkpoints import UNFINISHED, CheckpointId
-from agent_rl.runs.store.traces import tracing
-from agent_rl.runs import health
-from agent_rl.runs import preview
-from agent_rl.runs.display import Display, score
+from agent_rl.rollout.scheduler import Clock
+from agent_rl.runs import health, steps, targets
+from agent_rl.runs.display import score
 from agent_rl.runs.evaluation import Result
-from agent_rl.runs.learner import learning_rate
+from agent_rl.runs.optimizer import learning_rate
+from agent_rl.runs.run import Run
 from agent_rl.runs.saving import Saver
-from agent_rl.runs.setup import START, Parts, Stage
-from agent_rl.learning.speed import Meter
-from agent_rl.methods.supervised import Supervised
+from agent_rl.runs.setup import START, Stage
+from agent_rl.runs.store.boards import MetricWriter
+from agent_rl.runs.store.checkpoints import UNFINISHED, CheckpointId, Checkpoints
+from agent_rl.runs.store.traces import tracing
+from agent_rl.runs.student import abstract
 
 
 class Loop:
-    def __init__(self, parts: Parts, display: Display, boards: MetricWriter):
-        self.config, self.folder, self.checkpoints = parts.config, parts.folder, parts.checkpoints
-        self.parts, self.learner, self.evaluator = parts, parts.learner, parts.evaluator
-        self.display, self.boards, self.saver = display, boards, Saver(parts, display, boards)
+    def __init__(self, run: Run, stages: Sequence[Stage], resumed: CheckpointId, boards: MetricWriter):
+        self.config, self.folder, self.checkpoints = run.config, run.folder, Checkpoints(run.folder.path)
+        self.context, self.stages, self.resumed = run, stages, resumed
+        self.method, self.weights, self.envs, self.display = run.method, run.weights, run.envs, run.display
+        self.boards, self.saver = boards, Saver(run, resumed, self.checkpoints, boards)
         self.best: dict[str, Any] | None = None
         """The stage's best validation so far."""
-        worked = parts.envs.tasks["train"] if parts.resumed != START else []
-        self.patience = Patience(self.config.env.outage_seconds, display.say, worked)
-        parts.envs.patience = self.patience
+        worked = run.tasks["train"] if resumed != START else []
+        self.patience = Patience(self.config.env.outage_seconds, run.display.say, worked)
+        run.envs.patience = self.patience
 
     def run(self) -> list[Row]:
         stopping.arm()
@@ -49,7 +54,7 @@ class Loop:
         return rows
 
     def train(self) -> None:
-        resumed = self.parts.resumed
+        resumed = self.resumed
         stopping.check()
         if resumed == START:
             self.test_baselines()
@@ -57,18 +62,18 @@ class Loop:
         else:
             self.display.say(f"Resuming from step {resumed.step} of {resumed.stage}.")
             self.saver.prune()
-        for stage in self.parts.stages:
+        for stage in self.stages:
             end = CheckpointId(stage.name, stage.steps)
             if end.order >= resumed.order:
                 self.train_stage(stage, resumed.step if resumed.stage == stage.name else 0)
-                self.learner.state = {"trainable": self.learner.state["trainable"]}
+                self.weights.end_stage()
                 self.test(self.checkpoints.best(end), end)
 
     def train_stage(self, stage: Stage, done: int) -> None:
         mark, self.best = CheckpointId(stage.name, done), None
         state = self.checkpoints.state(mark) if done else {}
         if done < stage.steps:
-            self.learner.begin_stage(stage.source.snapshots)
+            self.weights.begin_stage(stage.method.snapshots)
         elif UNFINISHED not in state:
             return
         if done:
@@ -80,7 +85,7 @@ class Loop:
             for step in range(done + 1, stage.steps + 1):
                 stopping.check()
                 mark, config = CheckpointId(stage.name, step), self.config
-                traced = config.profile and stage.name == config.method and step == min(2, stage.steps)
+                traced = config.profile and stage.name == config.stage and step == min(2, stage.steps)
                 with tracing(self.folder.path / "profile") if traced else contextlib.nullcontext():
                     self.step(stage, mark, monitor)
                 self.conclude(stage, mark, must_save=step % config.records.checkpoint_every == 0)
@@ -88,29 +93,29 @@ class Loop:
         stopping.check()
 
     def step(self, stage: Stage, mark: CheckpointId, monitor: health.Monitor) -> None:
-        meter = Meter()
-        lesson = stage.source.lesson(mark.step, meter)
-        if isinstance(stage.source, Supervised) and mark.step == 1:
-            shown = preview.for_report(lesson.batch.episodes, self.parts.chat)
-            self.folder.write(lambda: storage.write_document(self.folder.path / targets.FILE, shown))
+        run, method = self.context, stage.method
+        step = mark.step + stage.after * method.supervised
+        speed.meter.restart()
+        run.row, self.envs.clock = {}, Clock()
+        batch = steps.labelled(method, step)
+        if method.supervised and mark.step == 1 and not batch.options:
+            shown = targets.for_report(batch.episodes, run.chat)
+            self.folder.write(lambda: storage.write_document(self.folder.path / TARGETS_FILE, shown))
         rate = learning_rate(self.config.optimizer, stage.learning_rate, mark.step, stage.steps)
         if jax.default_backend() == "cpu":  # A save's copy and the update would share one memory.
             self.saver.settle(wait=True)
-        with meter.timing("update"):
-            row, before = self.learner.learn(lesson, rate, mark.step, meter)
         row = {
             "stage": mark.stage,
             "step": mark.step,
-            **row,
-            **stage.source.review(lesson, before, mark.step),
+            **steps.learn(method, batch, method.loss, rate, step)[0],
         }
-        row["action_tokens"] = lesson.batch.length
-        row |= meter.row(lesson.batch.context_tokens(), self.learner.model().dtype)
+        speed.meter.seconds |= vars(self.envs.clock)
+        row |= speed.meter.row(batch.context_tokens(), run.student.dtype)
 
         self.folder.log_step(row)
-        if not lesson.weights.likelihood:
-            self.folder.log_episodes(mark, "train", [(lesson.temperature, e) for e in lesson.batch.episodes])
-        self.saver.took(mark, {"best": self.best, "source": stage.source.state()})
+        if not method.supervised:
+            self.folder.log_episodes(mark, "train", [(batch.temperature, e) for e in batch.episodes])
+        self.saver.took(mark, self.state(stage))
         self.boards.log(row)
         self.display.step(row)
         for warning in monitor.warnings(row):
@@ -120,17 +125,17 @@ class Loop:
 
     def conclude(self, stage: Stage, mark: CheckpointId, must_save: bool) -> None:
         """Validates and saves, where that is due. It can be done again for a step whose run was stopped."""
-        last, is_method = mark.step == stage.steps, stage.name == self.config.method
+        last, is_method = mark.step == stage.steps, stage.name == self.config.stage
         due = last or (is_method and mark.step % self.config.eval.every == 0)
-        if due and self.parts.envs.tasks["validation"]:
+        if due and self.envs.tasks["validation"]:
             with self.unless_broken(mark):
                 rank = self.validate(mark)
                 if self.best is None or rank >= self.best["score"]:
                     self.best, must_save = {"step": mark.step, "score": rank}, True
         if last or must_save:
-            state = {"best": self.best, "source": stage.source.state()}
+            state = self.state(stage)
             with self.unless_broken(mark):
-                state |= self.evaluator.fitted(self.learner.model(), mark)
+                state |= self.method.fit(self.context.student)
             self.saver.save(mark, state)
 
     @contextlib.contextmanager
@@ -149,24 +154,22 @@ class Loop:
         if not rows:
             temperatures = [self.config.eval.validation_temperature]
             with self.evaluating("validation"):
-                result = self.evaluator.evaluate(self.learner.model(), mark, "validation", temperatures)
+                result = self.method.evaluate(self.context.student, "validation", temperatures)
             rows = self.record(result, mark, "validation")
         row = rows[-1]
         self.display.say(f"Validation at step {mark.step}: {score(row)}")
-        return [-sys.float_info.max] if row["success"] is None else [row[key] for key in self.evaluator.ranks]
+        return [-sys.float_info.max] if row["success"] is None else [row[key] for key in self.method.ranks]
 
     @contextlib.contextmanager
     def evaluating(self, split: str) -> Iterator[None]:
-        with self.display.playing(split, self.parts.envs), self.patience.aside():
+        with self.display.playing(split, self.envs), self.patience.aside():
             yield
 
     def needs_test(self, end: CheckpointId) -> bool:
-        return bool(
-            self.parts.envs.tasks["test"] and self.config.eval.temperatures and not self.test_rows(end)
-        )
+        return bool(self.envs.tasks["test"] and self.config.eval.temperatures and not self.test_rows(end))
 
     def test_baselines(self) -> None:
-        for stage, play in self.evaluator.baselines().items():
+        for stage, play in self.method.baselines().items():
             if self.needs_test(mark := CheckpointId(stage, 0)):
                 self.display.say(f"Testing the {stage} alone.")
                 with self.evaluating("test"):
@@ -180,12 +183,14 @@ class Loop:
         self.display.say(
             f"Testing {'the base model' if end == START else f'step {chosen.step} of {end.stage}'}."
         )
-        trainable = None
+        model = self.context.student
         if chosen != end:
-            trainable = self.checkpoints.restore(chosen, _abstract(self.learner.state))["trainable"]
-        model, temperatures = self.learner.model(trainable), self.config.eval.temperatures
+            weights = self.checkpoints.restore(chosen, abstract({"trainable": trainable(model)}))["trainable"]
+            model = with_weights(model, weights)
+        after = self.stages[-1].after if end.stage == self.config.stage else 0
         with self.evaluating("test"):
-            result = self.evaluator.evaluate(model, chosen, "test", temperatures)
+            model = dataclasses.replace(model, version=after + chosen.step)
+            result = self.method.evaluate(model, "test", self.config.eval.temperatures)
         self.display.tested(self.record(result, chosen, "test", trained_steps=end.step))
 
     def test_rows(self, end: CheckpointId) -> list[Row]:
@@ -204,17 +209,26 @@ class Loop:
             self.boards.log(row)
         return rows
 
+    def state(self, stage: Stage) -> dict[str, Any]:
+        """All but the arrays that resuming needs."""
+        versions = {name: model.version for name, model in self.weights.snapshots.items()}
+        own = {"best": self.best, "counts": self.context.counts, "snapshots": versions}
+        return own | {"source": stage.method.state()}
+
     def restore(self, stage: Stage, mark: CheckpointId, state: dict[str, Any]) -> None:
         """Restores all but the weights, which set-up did."""
-        others = [key for key in self.learner.state if key != "trainable"]
-        if like := _abstract({key: self.learner.state.pop(key) for key in others}):
-            self.learner.state |= self.checkpoints.restore(mark, like)
-        stage.source.restore(state["source"])
+        if mark.step < stage.steps:
+            self.weights.restore(
+                lambda like: self.checkpoints.restore(mark, like), state.get("snapshots", {})
+            )
+        position = state["source"].get("position", 0)  # Where format version 1 kept both counts.
+        self.context.counts = state.get("counts", {"tasks": position, "groups": position})
+        stage.method.restore(state["source"])
         self.best = state["best"]
 
     def finish(self) -> list[Row]:
-        ends = [START, *(CheckpointId(stage.name, stage.steps) for stage in self.parts.stages)]
-        baselines = [CheckpointId(stage, 0) for stage in self.evaluator.baselines()]
+        ends = [START, *(CheckpointId(stage.name, stage.steps) for stage in self.stages)]
+        baselines = [CheckpointId(stage, 0) for stage in self.method.baselines()]
         rows = [row for end in (*baselines, *ends) for row in self.test_rows(end)]
         if not hosts.is_first():
             return rows
@@ -229,7 +243,3 @@ class Loop:
                     self.display.episode(f"{title} training, on the first of them", episode)
         self.display.say(f"\nThe report is in {report}")
         return rows
-
-
-def _abstract(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)

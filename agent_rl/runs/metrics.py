@@ -8,8 +8,8 @@ import numpy as np
 from agent_rl.analysis.loops import find_loops
 from agent_rl.analysis.statistics import summarize
 from agent_rl.episode import Episode
-from agent_rl.rollout.outages import commonest_failure
 from agent_rl.learning.batch import Batch
+from agent_rl.rollout.outages import commonest_failure
 
 _MAX_EXPONENT = 20.0
 
@@ -18,6 +18,15 @@ def _mean(values: Any) -> float | None:
     """Of the values that were computed."""
     values = np.asarray(values, np.float64)
     return float(values[~np.isnan(values)].mean()) if not np.isnan(values).all() else None
+
+
+def of_step(batch: Batch, before: np.ndarray) -> dict[str, Any]:
+    """Also notes the teacher's gaps in the batch's own copies of the turns, for the report."""
+    gaps = batch.teacher_logp - before
+    for turn, span in batch.turns(batch.counted):
+        if np.isfinite(gaps[span]).all():
+            turn.teacher_gaps = np.round(gaps[span].astype(float), 4).tolist()
+    return of_episodes(batch.episodes) | of_tokens(batch, before)
 
 
 def of_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -40,7 +49,7 @@ def of_tokens(batch: Batch, before: np.ndarray) -> dict[str, Any]:
     acted = np.where(np.isnan(batch.old_logp), before, batch.old_logp)
     row = {"entropy": _mean(-batch.sampler_logp), "sampler_gap": _mean(np.abs(acted - batch.sampler_logp))}
     others = {
-        "teacher_kl": np.where(batch.graded, batch.teacher_logp, np.nan),
+        "teacher_kl": batch.teacher_logp,
         "reference_kl": batch.reference_logp,
     }
     for name, other in others.items():

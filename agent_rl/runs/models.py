@@ -7,9 +7,12 @@ import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from agent_rl import seeds
+from agent_rl import hosts, runtime
+from agent_rl.chat import Chat
 from agent_rl.config import SCRATCH, Config
+from agent_rl.data import storage
 from agent_rl.errors import UsageError, unknown
+from agent_rl.learning import state
 from agent_rl.model import (
     DTYPES,
     Architecture,
@@ -18,23 +21,26 @@ from agent_rl.model import (
     abstract_variables,
     check_mesh,
     default_dtype,
-    init_lora,
-    init_params,
     load_pretrained,
     locate,
-    make_mesh,
-    product,
     read_architecture,
     rounding,
+    sharding,
 )
+from agent_rl.model.export import emptied_on_failure
+from agent_rl.model.export import export as write_export
+from agent_rl.runs import inferred_dtype, scratch
 from agent_rl.runs.store import folder
-from agent_rl.data import storage
-from agent_rl.runs.store.checkpoints import BASE, Checkpoints, CheckpointId
-from agent_rl.methods import hints
-from agent_rl.runs import inferred_dtype
+from agent_rl.runs.store.checkpoints import BASE, CheckpointId, Checkpoints
 
 POLICY_FILE = "policy.json"
 """In an export: the compute type in which it is the policy that was tested."""
+
+
+def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
+    """A mesh of all devices, as the config's `mesh` keys describe one. It first joins the other hosts."""
+    runtime.start()
+    return sharding.make_mesh(data, fsdp, tensor)
 
 
 def compute_dtype(config: Config) -> str:
@@ -85,17 +91,13 @@ def description(name: epath.PathLike) -> epath.Path:
     return path / "model" if folder.is_run(path) else locate(name, weights=False)
 
 
-def check_fit(name: str, described: epath.Path, config: Config, mesh: Mesh) -> None:
-    """Refuses a model that the mesh cannot split, or whose context or cache is below the token cap."""
+def check_fit(name: str, described: epath.Path, config: Config, mesh: Mesh, hint_tokens: int = 0) -> None:
+    """Refuses a model that the mesh cannot split, or whose context is below the token cap."""
     arch = read_architecture(described)
     check_mesh(arch, mesh)
-    keys, needed = "rollout.max_tokens", config.rollout.max_tokens
-    if hints.in_use(config) or config.sft.skill_share:
-        keys, needed = f"{keys} + teacher.max_hint_tokens", needed + config.teacher.max_hint_tokens
-    if needed > arch.context:
+    if (needed := config.rollout.max_tokens + hint_tokens) > arch.context:
+        keys = "rollout.max_tokens" + " + teacher.max_hint_tokens" * bool(hint_tokens)
         raise UsageError(f"{keys} is {needed}, but the context of {name} is {arch.context} tokens. Lower it.")
-    if hints.shown_to_actor(config) and (config.rollout.cache_tokens or needed) < needed:
-        raise UsageError(f"rollout.cache_tokens must hold {keys}, which is {needed}. Raise it.")
 
 
 def load_model(
@@ -104,6 +106,7 @@ def load_model(
     *,
     step: str | int = "best",
     mesh: Mesh | None = None,
+    thinking: bool | None = None,
 ) -> Model:
     """Loads a Hugging Face model or a run, with its matrices and products in `dtype`.
 
@@ -114,22 +117,24 @@ def load_model(
         dtype: `float32` or `bfloat16`.
         step: Of a run's last stage: `best`, `last`, or the number of a kept checkpoint.
         mesh: Where to shard it. By default it goes on one device.
+        thinking: The chat template's `enable_thinking`; by default the template's own.
     """
+    chat = None if thinking is None else Chat.load(description(name_or_folder), thinking)
     path = storage.absolute(name_or_folder)
     if not folder.is_run(path):
         if step != "best":
             raise UsageError(
                 f"{name_or_folder} is a model and no run folder, so it has no steps to choose from."
             )
-        return load_pretrained(name_or_folder, dtype, mesh)
+        return dataclasses.replace(load_pretrained(name_or_folder, dtype, mesh), own_chat=chat)
     if dtype not in DTYPES:
         raise unknown("dtype", str(dtype), DTYPES)
-    mesh = mesh or make_mesh(1, 1, 1, jax.local_devices()[:1])
+    mesh = mesh or sharding.make_mesh(1, 1, 1, jax.local_devices()[:1])
     model = restored(path, Checkpoints(path).choose(step), mesh, dtype)
     params = model.variables["params"]
     if not model.architecture.lora_rank and run_dtype(path, mesh) == "bfloat16":
         params = rounding.policy(params, "bfloat16")
-    return dataclasses.replace(model, variables=model.variables | {"params": rounding.cast(params, dtype)})
+    return state.with_weights(model, {"params": rounding.cast(params, dtype)}, own_chat=chat)
 
 
 def student_architecture(described: epath.Path, config: Config) -> Architecture:
@@ -154,54 +159,44 @@ def restored(workdir: epath.Path, mark: CheckpointId, mesh: Mesh, dtype: str) ->
 
 
 def _frozen_base(checkpoints: Checkpoints, arch: Architecture, mesh: Mesh) -> Variables:
-    state = checkpoints.state(BASE)
-    stored = state["dtypes"]["frozen"]
+    saved = checkpoints.state(BASE)
+    stored = saved["dtypes"]["frozen"]
     like = abstract_variables(arch, stored, mesh, "training")["params"]
-    if state["format_version"] == 1:  # It kept the norms and biases in the type of the matrices.
+    if saved["format_version"] == 1:  # It kept the norms and biases in the type of the matrices.
         like = jax.tree.map(lambda weight: weight.update(dtype=stored), like)
     return checkpoints.restore(BASE, {"frozen": {"params": like}})["frozen"]["params"]
 
 
 def resumed_student(config: Config, workdir: epath.Path, mark: CheckpointId, mesh: Mesh) -> Model:
-    """Format version 1 did not spread the weights in their cells, so that is done now."""
-    model = restored(workdir, mark, mesh, compute_dtype(config))
-    return _spread(model, config) if Checkpoints(workdir).state(mark)["format_version"] == 1 else model
+    """Format version 1 did not spread the weights in their cells. Random ones and adapters never need it."""
+    model, keys = restored(workdir, mark, mesh, compute_dtype(config)), config.model
+    weights = {}
+    if model.dtype == "bfloat16" and keys.name != SCRATCH and not keys.lora_rank:
+        is_old = Checkpoints(workdir).state(mark)["format_version"] == 1
+        weights = state.spread(model.variables, config.seed) if is_old else {}
+    return state.with_weights(model, weights, changing=("lora" if keys.lora_rank else "params",))
 
 
 def new_student(config: Config, described: epath.Path, mesh: Mesh) -> Model:
-    """The student before training. What is trained is float32, or small updates would round away."""
-    arch, dtype = student_architecture(described, config), compute_dtype(config)
-    key = jax.random.key(seeds.derive(config.seed, "weights") % 2**31)
-    if config.model.name == SCRATCH:
-        variables = {"params": init_params(arch, key, mesh)}
+    dtype, keys = compute_dtype(config), config.model
+    if keys.name == SCRATCH:
+        model = scratch.random_model(described, config.seed, dtype, mesh)
     else:
-        variables = {"params": _merged(load_model(config.model.name, dtype, mesh=mesh))}
-    if arch.lora_rank:
-        variables["lora"] = init_lora(arch, key, mesh)
-    return _spread(Model(arch, variables, mesh, dtype, described), config)
+        model = dataclasses.replace(load_model(keys.name, dtype, mesh=mesh), folder=described)
+    return state.for_training(model, keys.lora_rank, keys.lora_alpha, config.seed)
 
 
-def _spread(model: Model, config: Config) -> Model:
-    """Random weights are spread already. So is an adapter, but for its zeros, whose cells have no width."""
-    if model.dtype == "float32" or config.model.name == SCRATCH or config.model.lora_rank:
-        return model
-    params = rounding.spread(model.variables["params"], seeds.derive(config.seed, "cells") % 2**31)
-    return dataclasses.replace(model, variables={"params": params})
+def export(model: Model, folder: epath.PathLike, *, adapter: bool = False, base: str | None = None) -> None:
+    """Writes a Hugging Face folder with the weights that a sampler would use. Every host must call it.
 
-
-def _merged(model: Model) -> Variables:
-    """The model's `params` with its adapter, if it has one, added in."""
-    params, arch = model.variables["params"], model.architecture
-    if "lora" not in model.variables:
-        return params
-
-    def merge(kernel: jax.Array, factors: Variables) -> jax.Array:
-        change = product("lir,lro->lio", factors["a"], factors["b"]) * (arch.lora_alpha / arch.lora_rank)
-        return kernel + change
-
-    layers = dict(params["layers"])
-    for name, factors in model.variables["lora"]["layers"].items():
-        kernel = layers[name]["kernel"]
-        merged = jax.jit(merge, out_shardings=kernel.sharding)(kernel, factors)
-        layers[name] = layers[name] | rounding.cast({"kernel": merged}, model.dtype)
-    return params | {"layers": layers}
+    An adapter is merged in. With `adapter` only that is written, for PEFT, and `base` names its model.
+    """
+    model.check_alive()
+    is_merged, folder = "lora" in model.variables, storage.absolute(folder)
+    if model.dtype == "bfloat16" and not is_merged:
+        model = state.with_weights(model, {"params": rounding.policy(model.variables["params"], model.dtype)})
+    write_export(model, folder, adapter, base)
+    if not adapter:
+        document = {"dtype": "float32" if is_merged else model.dtype}
+        with emptied_on_failure(folder):
+            hosts.on_first(lambda: storage.write_document(folder / POLICY_FILE, document))

@@ -6,13 +6,11 @@ from etils import epath
 
 from agent_rl import hosts, presets
 from agent_rl.config import Config
-from agent_rl.errors import UsageError
-from agent_rl.runs.store import folder
-from agent_rl.runs.store import forks
-from agent_rl.runs.store import steering
 from agent_rl.data import storage
-from agent_rl.runs.store.checkpoints import Checkpoints, CheckpointId
-from agent_rl.runs.learner import snapshots
+from agent_rl.errors import UsageError
+from agent_rl.runs.contract import load_method
+from agent_rl.runs.store import folder, forks, steering
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 
 _SNAPSHOT_KEYS = {"reference": "grpo.kl", "teacher": "teacher.sync_every"}
 
@@ -25,14 +23,15 @@ def stored_config(workdir: epath.PathLike, overrides: Sequence[str]) -> Config:
 
 def check_checkpoint(workdir: epath.Path, mark: CheckpointId, config: Config) -> None:
     """Refuses a config that cannot go on from this checkpoint."""
-    if mark.stage != config.method:
+    if mark.stage != config.stage:
         return
     if mark.step > config.steps:
         raise UsageError(f"The run in {workdir} is at step {mark.step}. Set steps to that or more.")
     old, saved = folder.read_config(workdir), Checkpoints(workdir).state(mark)["checksums"]
-    for name in snapshots(config):
-        if name not in saved and name not in snapshots(old):
-            change = steering.describe([_SNAPSHOT_KEYS[name]], old, config)
+    for name in load_method(config).snapshots:
+        if name not in saved:
+            keys = steering.differences(old, config).keys() & {_SNAPSHOT_KEYS.get(name, "")}
+            change = steering.describe(keys, old, config) or "The method has changed"
             cause = f"{change}. That needs {name} weights, and the run in {workdir} has kept none."
             raise steering.refusal(cause, workdir, old, config)
 

@@ -1,62 +1,170 @@
-"""Sets a run up, and hands it to the loop."""
+"""What a method is given of its run."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
-from typing import Any
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import jax
-from etils import epath
+import numpy as np
+from jax.sharding import Mesh
 
-from agent_rl import hosts, presets, runtime
-from agent_rl.data.runs import Row
+from agent_rl import seeds
+from agent_rl.chat import Chat
 from agent_rl.config import Config
-from agent_rl.serving.harness import is_harness
-from agent_rl.stopping import Signals, Stopped
-from agent_rl.runs.store.boards import MetricWriter
+from agent_rl.episode import Episode, Task
+from agent_rl.errors import UsageError, unknown
+from agent_rl.learning import speed
+from agent_rl.learning.batch import Batch
+from agent_rl.learning.contexts import score
+from agent_rl.model import Model
+from agent_rl.rollout.environments import Environments
+from agent_rl.rollout.policies import ExpertPolicy, Job
+from agent_rl.rollout.recorded import tokenized
+from agent_rl.rollout.sampler import Plays, Sampler, play_groups
+from agent_rl.runs import models
 from agent_rl.runs.display import Display
-from agent_rl.runs.loop import Loop
-from agent_rl.runs.setup import set_up
+from agent_rl.runs.method import Method
+from agent_rl.runs.store.folder import RunFolder
+from agent_rl.runs.student import Student
+from agent_rl.runs.tasks import Stream
+
+T = TypeVar("T")
+_ROW_MULTIPLE = 128
+"""Keeps the full row one that a TPU's attention kernel takes."""
 
 
-def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None = None) -> list[Row]:
-    """Trains, or resumes the run in `workdir`, and returns each stage's test rows.
-
-    Whatever ends it, the last whole step is saved first. SIGTERM then raises `SystemExit(0)`.
-
-    Args:
-        config: A preset's name, a config file, a ConfigDict, or a nested dict of the keys to change.
-        workdir: The run folder.
-        env: An environment's class, in place of `env.name`, or a harness, `run(task, base_url)`, in place
-            of `env.harness`. It is called with `env.kwargs`.
-    """
-    config = presets.resolve(config)
-    if env is not None:
-        name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', type(env).__name__)}"
-        keys: dict[str, Any] = {"harness": name} if is_harness(env) else {"name": name, "harness": None}
-        config = dataclasses.replace(config, env=dataclasses.replace(config.env, **keys))
-    return run(config, workdir, env)
+def hinted_pack_tokens(config: Config, hint_tokens: int) -> int:
+    """A teacher's micro-batch has room for a hint, so that what fits one of the student's fits it too."""
+    return config.optimizer.pack_tokens + -(-hint_tokens // _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 
-def run(
-    config: Config,
-    workdir: epath.PathLike,
-    env: Callable[..., Any] | None = None,
-    given: Collection[str] = (),
-) -> list[Row]:
-    """`given` names the keys that flags have set."""
-    runtime.start()
-    display = Display()
-    with Signals() as signals, hosts.together(), contextlib.ExitStack() as stack:
-        if jax.process_count() > 1:  # A lone host has nothing to save yet, and nobody to leave waiting.
-            signals.listen()
-        parts = set_up(config, workdir, env, display, stack, given)
-        signals.listen()
-        folder = parts.folder
-        boards = MetricWriter(folder.path, folder.config, folder.earlier_metrics + folder.evals)
-        stack.callback(boards.close)
+class Run:
+    """The tasks, environments and models of a run. Set-up fills in the rest once the method has started."""
+
+    folder: RunFolder
+    mesh: Mesh
+    chat: Chat
+    weights: Student
+
+    def __init__(self, method: Method, envs: Environments, display: Display, stack: contextlib.ExitStack):
+        self.config, self.envs, self.tasks = method.config, envs, envs.tasks
+        self.method, self.display, self.stack = method, display, stack
+        self.row: dict[str, Any] = {}
+        self.data_digest: str | None = None
+        self.counts = {"tasks": 0, "groups": 0}
+        """How many have been drawn and played."""
+        self._stream = self.order(envs.tasks["train"], "tasks")
+        self._models: dict[str, Model] = {}
+        self._samplers: dict[tuple, Sampler] = {}
+
+    def start(self, method: Method) -> Method:
+        method.run = self
+        self.stack.callback(method.close)
+        method.start()
+        return method
+
+    @property
+    def student(self) -> Model:
+        """As it is now. Its memory is taken over by the next update."""
+        if not hasattr(self, "weights"):
+            raise UsageError("The student loads after a method's start(). Use it from collect() on.")
+        return self.weights.state.model
+
+    def model(self, name: str) -> Model:
+        """One of the method's `models` or `snapshots`."""
+        if name in self.method.snapshots:
+            return self.student and self.weights.snapshots[name]
+        if name not in self.method.models:
+            raise unknown("declared model or snapshot", name, [*self.method.models, *self.method.snapshots])
+        if name not in self._models:
+            chat = self.student.chat if name == "teacher" else None
+            model = models.load_model(self.method.models[name], self.config.model.dtype, mesh=self.mesh)
+            self._models[name] = dataclasses.replace(model, own_chat=chat)
+        return self._models[name]
+
+    def snapshot(self, name: str) -> None:
+        """Replaces that snapshot with the student as it is now."""
+        if name not in self.method.snapshots:
+            raise unknown("declared snapshot", name, self.method.snapshots)
+        del self.weights.snapshots[name]  # The old copy and the new one need not fit together.
+        self.weights.snapshots[name] = self.weights.state.snapshot()
+
+    def order(self, items: Sequence[T], name: str) -> Stream[T]:
+        """The items pass after pass, to be indexed from 0 up. The seed and `name` shuffle each pass."""
+        return Stream(items, seeds.derive(self.config.seed, name), self.config.env.shuffle)
+
+    def next_tasks(self, count: int) -> list[Task]:
+        """The next training tasks. A checkpoint keeps the place."""
+        self.counts["tasks"] += count
+        return [self._stream[at] for at in range(self.counts["tasks"] - count, self.counts["tasks"])]
+
+    def roll_out(
+        self,
+        tasks: Sequence[Task],
+        step: int,
+        *,
+        group_size: int | Sequence[int] | None = None,
+        hints: Sequence[str] | None = None,
+        player: Model | Plays | None = None,
+    ) -> list[list[Episode]]:
+        """As `agent_rl.roll_out`, with the config's settings. By default the student plays."""
+        rollout, first, player = self.config.rollout, self.counts["groups"], player or self.student
+        self.counts["groups"] += len(tasks)
+        size = rollout.group_size if group_size is None else group_size
+        seed, hinted = (self.config.seed, "rollout", step), any(hints or ())
+        with (
+            self.sampler(player, hinted) if isinstance(player, Model) else contextlib.nullcontext(player) as p
+        ):
+            return play_groups(p, self.envs, tasks, size, rollout.temperature, hints, seed, first, spare=True)
+
+    @contextlib.contextmanager
+    def sampler(self, model: Model, hinted: bool = False) -> Iterator[Sampler]:
+        """The run's sampler for such a model. It shares the weights, and lets go before any update."""
+        model, key = dataclasses.replace(model, changing=()), (model.architecture, model.folder, hinted)
+        if key in self._samplers:
+            self._samplers[key].set_weights(model)
+        else:
+            room, learns = self.method.hint_tokens * hinted, self.config.skills.in_student_prompt
+            self._samplers[key] = Sampler(
+                model, hint_tokens=room, train_on_hints=learns, **vars(self.config.rollout)
+            )
         try:
-            return Loop(parts, display, boards).run()
-        except Stopped as stopped:
-            ending = stopped.ending()
-    raise ending
+            yield self._samplers[key]
+        finally:
+            self._samplers[key].release()
+
+    def demonstrate(self, tasks: Sequence[Task]) -> list[Episode]:
+        """The episodes of the environment's expert. They have no tokens yet."""
+        return self.envs.play([Job(task, group=number) for number, task in enumerate(tasks)], ExpertPolicy())
+
+    def tokenize(self, episode: Episode, hint: str = "") -> Episode:
+        """As `agent_rl.tokenize`, for the student."""
+        return tokenized(episode, self.chat, self.config.rollout, hint)
+
+    def fitted(self, hint: str) -> str:
+        """As much of a hint as takes `teacher.max_hint_tokens`. The hint gives way, never the episode."""
+        return self.chat.fitted(hint, self.config.teacher.max_hint_tokens)
+
+    def score(self, model: Model, batch: Batch, **options: Any) -> np.ndarray:
+        """As `agent_rl.score`, in the config's micro-batches."""
+        room = self.method.hint_tokens * bool(options.keys() & {"hint", "context"})
+        return score(model, batch, pack_tokens=hinted_pack_tokens(self.config, room), **options)
+
+    def log(self, **metrics: Any) -> None:
+        """Adds numbers to this step's row."""
+        self.row |= {k: v.item() if isinstance(v, np.generic) else v for k, v in metrics.items()}
+
+    def warn(self, text: str) -> None:
+        """Says it once."""
+        self.display.warn(text, text)
+
+    def timing(self, part: str) -> contextlib.AbstractContextManager:
+        return speed.meter.timing(part)
+
+    def depend_on(self, lines: Iterable[str]) -> None:
+        """In `start`: names the data that the results depend on. The run will not resume on other data."""
+        digest = hashlib.sha256((self.data_digest or "").encode())
+        for line in lines:
+            digest.update(line.encode(errors="surrogatepass"))
+        self.data_digest = digest.hexdigest()[:16]

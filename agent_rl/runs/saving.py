@@ -2,17 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from typing import Any, NoReturn
 
 from agent_rl import hosts, stopping
-from agent_rl.errors import UsageError
-from agent_rl.methods.skill_sd.skill import Skill, to_document
 from agent_rl.data import storage
+from agent_rl.errors import UsageError
+from agent_rl.runs.run import Run
+from agent_rl.runs.setup import START
 from agent_rl.runs.store.boards import MetricWriter
-from agent_rl.runs.store.checkpoints import UNFINISHED, CheckpointId
-from agent_rl.runs.display import Display
-from agent_rl.runs.setup import START, Parts
+from agent_rl.runs.store.checkpoints import UNFINISHED, CheckpointId, Checkpoints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,29 +25,29 @@ class _Step:
 class Saver:
     """Checkpoints are written while training goes on. Every host must make the same calls."""
 
-    def __init__(self, parts: Parts, display: Display, boards: MetricWriter):
-        self._parts, self._display, self._boards = parts, display, boards
-        self._folder, self._checkpoints = parts.folder, parts.checkpoints
-        self._saved = self._saving = parts.resumed
+    def __init__(self, run: Run, resumed: CheckpointId, checkpoints: Checkpoints, boards: MetricWriter):
+        self._run, self._display, self._boards = run, run.display, boards
+        self._folder, self._checkpoints = run.folder, checkpoints
+        self._saved = self._saving = resumed
         self._whole: _Step | None = None
 
     def took(self, mark: CheckpointId, state: dict[str, Any]) -> None:
         """The step at `mark` is learned and logged. `state` is all but the arrays that resuming needs."""
         self._whole = _Step(mark, json.dumps(state))
-        self._parts.learner.commit()
+        self._run.weights.commit(self._run.weights.state)
 
     def save(self, mark: CheckpointId, state: dict[str, Any]) -> None:
         self.settle(wait=True)
-        if skills := state["source"].get("skills"):
-            path, bank = self._folder.path / "skills.json", [Skill(**skill) for skill in skills["bank"]]
-            self._folder.write(lambda: storage.write_document(path, to_document(bank)))
+        is_method = mark.stage == self._run.config.stage
+        for name, document in self._run.method.documents(state["source"]).items() if is_method else ():
+            self._folder.write(functools.partial(storage.write_document, self._folder.path / name, document))
         self._folder.write(self._boards.upload)
         if mark == self._saved:
             self._checkpoints.amend(mark, state)
             self.prune()
             return
-        arrays = self._parts.learner.state
-        if mark == CheckpointId("warm_start", self._parts.config.warm_start.steps):  # The method starts afresh.
+        arrays = self._run.weights.arrays()
+        if mark == CheckpointId("warm_start", self._run.config.warm_start.steps):  # The method starts afresh.
             arrays = {"trainable": arrays["trainable"]}
         self._checkpoints.begin_save(mark, arrays, state)
         self._saving = mark
@@ -59,7 +59,7 @@ class Saver:
             self.prune()
 
     def prune(self) -> None:
-        self._folder.write(lambda: self._checkpoints.prune(self._parts.config.records.keep_checkpoints))
+        self._folder.write(lambda: self._checkpoints.prune(self._run.config.records.keep_checkpoints))
 
     def rescue(self, error: BaseException) -> NoReturn:
         """Saves the last whole step, and raises what ended the run."""
@@ -90,9 +90,9 @@ class Saver:
         whole = self._whole
         if all(hosts.gather(not whole or whole.mark == self._saved)):
             return
-        marks = hosts.gather(str(whole.mark) if whole and self._parts.learner.roll_back() else None)
+        marks = hosts.gather(str(whole.mark) if whole and self._run.weights.roll_back() else None)
         if not whole or len({*marks}) > 1 or not marks[0]:
-            raise UsageError("The run ended while its weights were being changed.")
+            raise UsageError("Its weights had been changed by the next step, which could not be finished.")
         state, stage = json.loads(whole.state), whole.mark.stage
         if (
             state["best"] and CheckpointId(stage, state["best"]["step"]) not in self._checkpoints.marks()

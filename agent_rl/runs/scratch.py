@@ -1,39 +1,45 @@
-"""Describes a small model from scratch, with a vocabulary trained on the environment's text."""
+"""A small model from scratch, with a vocabulary trained on its tasks' text."""
 
+import atexit
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
 
+import jax
 from etils import epath
+from jax.sharding import Mesh
 
-from agent_rl.chat import compact_texts, train_tokenizer
-from agent_rl.config import Config
-from agent_rl.methods.decisions.menu import WHICH_TOOL
-from agent_rl.methods.decisions.prompts import option_text, vocabulary_texts
-from agent_rl.episode import Decision, Episode
-from agent_rl.rollout.policies import ExpertPolicy, Job
-from agent_rl.methods.skill_sd import builtin
-from agent_rl.methods.skill_sd.skill import Skill
-from agent_rl.rollout.environments import Environments
+from agent_rl import presets, runtime
+from agent_rl.chat import train_tokenizer
+from agent_rl.config import ScratchConfig
+from agent_rl.errors import unknown
+from agent_rl.learning.state import weights_key
+from agent_rl.model import DTYPES, Model, check_mesh, init_params, make_mesh, read_architecture
 
-_TASKS = 128
 _CONTEXT = 32768
 
 
-def describe_scratch(config: Config, envs: Environments, recorded: Sequence[Episode], folder: epath.Path) -> None:
-    """Writes a model's description, with a vocabulary for its episodes."""
-    _describe(config, _texts(config, envs, recorded), (), folder)
+def new_model(
+    texts: Iterable[str], dtype: str = "float32", *, seed: int = 0, mesh: Mesh | None = None, **shape: int
+) -> Model:
+    """Random weights, with a tokenizer for `texts`. `shape` has any of the config's `model.scratch` keys."""
+    if dtype not in DTYPES:
+        raise unknown("dtype", str(dtype), DTYPES)
+    runtime.start()
+    folder = epath.Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    describe(presets.section(ScratchConfig, shape), [texts] if isinstance(texts, str) else texts, (), folder)
+    return random_model(folder, seed, dtype, mesh or make_mesh(1, 1, 1, jax.local_devices()[:1]))
 
 
-def describe_scratch_chooser(config: Config, decisions: Sequence[Decision], folder: epath.Path) -> None:
-    """The same for a chooser. A tool is one token, so that the commonest prompts are short."""
-    tools = dict.fromkeys(option for d in decisions if d.question == WHICH_TOOL for option in d.options)
-    words = [word for tool in tools for word in (option_text(tool), f" {tool}")]
-    _describe(config, vocabulary_texts(decisions), words[: config.model.scratch.vocab_size // 8], folder)
+def random_model(described: epath.Path, seed: int, dtype: str, mesh: Mesh) -> Model:
+    check_mesh(arch := read_architecture(described), mesh)
+    return Model(arch, {"params": init_params(arch, weights_key(seed), mesh)}, mesh, dtype, described)
 
 
-def _describe(config: Config, texts: Iterable[str], words: Sequence[str], folder: epath.Path) -> None:
+def describe(shape: ScratchConfig, texts: Iterable[str], words: Sequence[str], folder: epath.Path) -> None:
     """Writes a tokenizer and a `config.json`, as a Llama checkpoint without weights would have them."""
-    shape = config.model.scratch
     settings = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -49,17 +55,3 @@ def _describe(config: Config, texts: Iterable[str], words: Sequence[str], folder
         "eos_token_id": None,
     }
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
-
-
-def _texts(config: Config, envs: Environments, recorded: Sequence[Episode]) -> Iterator[str]:
-    """Training tasks only. Bytes cover whatever these do not show."""
-    tasks, episodes = envs.tasks["train"], list(recorded[:_TASKS])
-    tasks = tasks[:: -(-len(tasks) // _TASKS)]
-    if envs.has_expert():
-        episodes += envs.play([Job(task, group=n) for n, task in enumerate(tasks)], ExpertPolicy())
-    else:
-        for _, start in envs.openings(tasks[: _TASKS // 8]):
-            yield from compact_texts(start.messages, start.tools)
-    for episode in episodes:
-        yield from compact_texts(episode.messages, episode.tools)
-        yield Skill.from_fields("", builtin.write(episode)).text

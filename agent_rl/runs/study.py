@@ -11,24 +11,23 @@ from etils import epath
 from agent_rl import hosts, runtime, seeds
 from agent_rl.analysis.comparison import compare, format_table
 from agent_rl.analysis.report import write_report
-from agent_rl.data.runs import StoredRun
 from agent_rl.chat import Chat
-from agent_rl.config import SCRATCH, Config, SkillsConfig, TeacherConfig
+from agent_rl.config import METHODS, SCRATCH, Config, SkillsConfig, TeacherConfig
+from agent_rl.data import storage
+from agent_rl.data.runs import StoredRun
+from agent_rl.data.skills import read_skills
 from agent_rl.errors import UsageError
 from agent_rl.model import locate, make_mesh
-from agent_rl.methods.skill_sd.skill import read_skills
-from agent_rl.runs.store import folder
-from agent_rl.runs.store import forks
-from agent_rl.runs.store import steering
-from agent_rl.data import storage
+from agent_rl.runs import models
+from agent_rl.runs.contract import load_method
+from agent_rl.runs.display import Display
+from agent_rl.runs.method import Method
+from agent_rl.runs.models import check_fit
+from agent_rl.runs.setup import START, check_teacher
+from agent_rl.runs.store import folder, forks, steering
 from agent_rl.runs.store.checkpoints import Checkpoints
 from agent_rl.runs.studies import Study, run_folder
-from agent_rl.runs import models
-from agent_rl.methods.decisions.rig import local_models
-from agent_rl.runs.display import Display
-from agent_rl.runs.models import check_fit
-from agent_rl.runs.run import train
-from agent_rl.runs.setup import START, check_teacher
+from agent_rl.runs.training import train
 
 SHARED = ".shared"
 
@@ -62,7 +61,9 @@ def train_arm(name: str, config: Config, workdir: epath.Path, display: Display) 
 
 def _begin(config: Config, path: epath.Path, workdir: epath.Path, display: Display) -> None:
     """Gives a new run the stages that it has in common with others, and runs those if none has yet."""
-    if not any(hosts.gather(forks.is_new(path))):
+    cls = type(load_method(config))
+    is_usual = (cls.warm_start, cls.evaluate, cls.supervised) == (Method.warm_start, Method.evaluate, False)
+    if not any(hosts.gather(forks.is_new(path))) or not (is_usual or config.method in METHODS):
         return
     source = None
     for title, common in _shared_stages(config).items():
@@ -110,23 +111,19 @@ def _check_inputs(config: Config, earlier: set[epath.Path], begun: bool) -> None
         return not earlier.isdisjoint([path, *path.parents])
 
     mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
-    student, skills, teacher = None, config.skills, config.teacher.model
+    student, method = None, load_method(config)
     if not begun and config.model.name != SCRATCH and not is_awaited(config.model.name):
         described = models.description(config.model.name)
-        check_fit(config.model.name, described, config, mesh)
+        check_fit(config.model.name, described, config, mesh, method.hint_tokens)
         _check_weights(config.model.name)
         student = Chat.load(described)
-    if config.method == "opd" and teacher and not is_awaited(teacher):
-        check_teacher(teacher, config, student, mesh)
-        _check_weights(teacher)
-    for name in local_models(config) if config.decides else ():
-        if not is_awaited(name):
+    for role, name in method.models.items():
+        if name != config.model.name and not is_awaited(name):
+            if role == "teacher":
+                check_teacher(method, student, mesh)
             _check_weights(name)
-    if config.method == "skill_sd":
-        if skills.writer == "local" and skills.writer_model and not is_awaited(skills.writer_model):
-            _check_weights(skills.writer_model)
-        if skills.file and not is_awaited(skills.file):
-            read_skills(skills.file)
+    if config.skills.file and not is_awaited(config.skills.file):
+        read_skills(config.skills.file)
 
 
 def _check_weights(name: str) -> None:
@@ -153,6 +150,7 @@ def shared_config(config: Config) -> Config:
     return replace(
         config,
         method="sft" if supervised else "grpo",
+        method_kwargs={},
         steps=0,
         profile=False,
         grpo=default.grpo,
@@ -188,7 +186,7 @@ def _is_finished(config: Config, path: epath.Path) -> bool:
         return False
     if folder.read_config(path) != folder.as_begun(config, path):
         return False
-    ends = [("base", 0), ("warm_start", config.warm_start.steps), (config.method, config.steps)]
+    ends = [("base", 0), ("warm_start", config.warm_start.steps), (config.stage, config.steps)]
     end = next((end for end in reversed(ends) if end[1]), ends[0])
     return any((row["stage"], row.get("trained_steps")) == end for row in StoredRun(path).evals)
 
@@ -214,7 +212,9 @@ def _one_writer(workdir: epath.Path) -> contextlib.AbstractContextManager:
 
 
 def _tabulate(arms: dict[str, list[epath.Path]], baseline: str, workdir: epath.Path) -> str:
-    comparison = compare({name: [StoredRun(path) for path in paths] for name, paths in arms.items()}, baseline)
+    comparison = compare(
+        {name: [StoredRun(path) for path in paths] for name, paths in arms.items()}, baseline
+    )
     with storage.writing(workdir), _one_writer(workdir):
         storage.write_document(workdir / "comparison.json", dataclasses.asdict(comparison))
         write_report([path for paths in arms.values() for path in paths], workdir / "report.html", baseline)

@@ -1,29 +1,18 @@
 """A run's environment and tasks, checked before any model loads."""
 
-import contextlib
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from agent_rl import plugins, seeds
-from agent_rl.analysis.statistics import summarize
-from agent_rl.chat import Chat
-from agent_rl.config import Config, EvalConfig
-from agent_rl.envs import contract, registry
-from agent_rl.errors import describe
-from agent_rl.envs.faults import EnvError
-from agent_rl.envs.protocol import Env, Start
+from agent_rl.config import Config, EnvConfig, EvalConfig
+from agent_rl.data.tasks import load_tasks
 from agent_rl.envs.splits import check_disjoint, mixed, place_mistakes
-from agent_rl.data.tasks import load_tasks, plain
-from agent_rl.episode import Episode, Task
+from agent_rl.episode import Task
 from agent_rl.errors import UsageError
-from agent_rl.rollout import relayed
-from agent_rl.config import EnvConfig
 from agent_rl.rollout.environments import Environments, Harness
-from agent_rl.rollout.policies import too_long
-from agent_rl.serving import harness
 
 SPLITS = ("train", "validation", "test")
 T = TypeVar("T")
@@ -62,7 +51,9 @@ def digest(envs: Environments, config: Config, limits: EvalConfig) -> str:
     return digest.hexdigest()[:16]
 
 
-def _select(envs: Environments, config: EnvConfig, caps: EvalConfig, splits: Sequence[str]) -> tuple[dict[str, list[Task]], dict[str, list[Task]]]:
+def _select(
+    envs: Environments, config: EnvConfig, caps: EvalConfig, splits: Sequence[str]
+) -> tuple[dict[str, list[Task]], dict[str, list[Task]]]:
     """All tasks of the splits that are switched on, and those that are used."""
     limits = _limits(caps)
     tasks = {split: _load(envs, config, split) if limits[split] != 0 else [] for split in splits}
@@ -77,6 +68,7 @@ def _select(envs: Environments, config: EnvConfig, caps: EvalConfig, splits: Seq
             used[split] += found[: limits[split]]
     return tasks, used
 
+
 def _load(envs: Environments, config: EnvConfig, split: str) -> list[Task]:
     source = getattr(config, f"{split}_tasks")
     try:
@@ -88,6 +80,7 @@ def _load(envs: Environments, config: EnvConfig, split: str) -> list[Task]:
             raise
         cure = f"The key is env.{split}_tasks; eval.max_{split}_tasks=0 does without."
         raise UsageError(f"{error} {cure}") from error
+
 
 def _mistakes(envs: Environments, source: str | None, tasks: dict[str, list[Task]]) -> dict[str, list[Task]]:
     if not source:

@@ -19,8 +19,8 @@ import agent_rl
 from agent_rl import presets, runtime
 from agent_rl.chat import Chat
 from agent_rl.chat.transcript import Transcript
+from agent_rl.data.skills import FIELDS
 from agent_rl.learning import speed
-from agent_rl.methods.skill_sd.skill import FIELDS
 from agent_rl.model import default_dtype, locate
 from agent_rl.runs import setup
 from agent_rl.runs.display import Display

@@ -1,6 +1,6 @@
 import pytest
 
-from agent_rl.runs.run import train
+from agent_rl.runs.training import train
 from tests import small
 
 

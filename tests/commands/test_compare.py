@@ -7,7 +7,7 @@ import pytest
 
 from agent_rl.commands import main
 from agent_rl.runs import models, studies, study
-from agent_rl.runs.run import train
+from agent_rl.runs.training import train
 from tests import small
 
 BASE = {

@@ -7,7 +7,7 @@ from agent_rl.chat import Chat
 from agent_rl.commands import main
 from agent_rl.learning.scoring import token_logprobs
 from agent_rl.runs.models import load_model
-from agent_rl.runs.run import train
+from agent_rl.runs.training import train
 from tests import checkpoints, small
 
 MESSAGES = [{"role": "user", "content": "train 1"}]

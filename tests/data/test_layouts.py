@@ -9,9 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from agent_rl.commands import main
+from agent_rl.data import decision_records
 from agent_rl.data.logs.reader import read_episodes
 from agent_rl.errors import UsageError
-from agent_rl.methods.decisions import records
 from tests.analysis.made_up import episode
 from tests.damage import damage
 from tests.data.made_up import ASK, TIDE, call, calling, fault, only, outline, read, result, said
@@ -174,7 +174,7 @@ def test_our_episodes_and_decisions_come_back_from_parquet(tmp_path):
         del row["task"]["data"]  # Parquet cannot hold an object without keys.
     assert through_parquet(tmp_path, rows) == episodes
     rows = [{"state": "s", "options": [one, "c"], "gold": "c", "teacher": {one: 1.0}} for one in "ab"]
-    found = records.read(as_parquet(tmp_path / "d.parquet", rows))
+    found = decision_records.read(as_parquet(tmp_path / "d.parquet", rows))
     assert [(one.options, one.teacher) for one in found] == [(["a", "c"], [1, 0]), (["b", "c"], [1, 0])]
 
 

@@ -6,7 +6,7 @@ from scipy import special
 
 from agent_rl import Decision, Episode, Task, losses
 from agent_rl.config import DecisionConfig
-from agent_rl.methods.decisions import harness
+from agent_rl.methods.decisions import chooser_policy
 from agent_rl.methods.decisions.calibration import Calibration, fit_temperature, fit_threshold, measures
 from agent_rl.methods.decisions.knockout import knockout
 from agent_rl.methods.decisions.teachers import mixed_target
@@ -44,7 +44,7 @@ def test_the_reward_charges_for_calls_and_irreversible_errors(success, calls, er
     episode = Episode(
         Task("t"), success=success, metrics={"executor_calls": calls, "irreversible_errors": errors}
     )
-    assert harness.reward(episode, DecisionConfig()) == pytest.approx(reward)
+    assert chooser_policy.reward(episode, DecisionConfig()) == pytest.approx(reward)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -12,12 +12,12 @@ from agent_rl.episode import End
 from agent_rl.methods.decisions.answer_key import departs
 from agent_rl.methods.decisions.batch import within_letters
 from agent_rl.methods.decisions.calibration import Calibration
+from agent_rl.methods.decisions.chooser_policy import Cast, decisions_of
 from agent_rl.methods.decisions.evaluation import Examination
-from agent_rl.methods.decisions.harness import Cast, decisions_of
 from agent_rl.methods.decisions.menu import Menu, state_text
 from agent_rl.methods.decisions.mistakes import Mistake, Script
 from agent_rl.methods.decisions.prompts import prompt_text
-from agent_rl.methods.decisions.rig import DecisionRollout
+from agent_rl.methods.decisions.rollout import DecisionRollout
 from agent_rl.methods.decisions.teachers import mixed_target
 from agent_rl.rollout.policies import Agent, Job, Policy, PromptTooLong
 from agent_rl.runs.tasks import open_environments
@@ -35,7 +35,7 @@ def rigged(env=tickets.Tickets, **changes):
     settings |= {"eval.max_validation_tasks": 14, "eval.max_test_tasks": 14}
     config = presets.resolve(settings | {key.replace("__", "."): value for key, value in changes.items()})
     with contextlib.ExitStack() as stack:
-        yield DecisionRollout(config, stack.enter_context(open_environments(config, env)), None, stack)
+        yield DecisionRollout(config, stack.enter_context(open_environments(config, env)), None, None, stack)
 
 
 def play(rig, cast, index=BILLING):

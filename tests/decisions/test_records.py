@@ -8,7 +8,8 @@ from scipy import special
 
 from agent_rl import Decision, UsageError
 from agent_rl.config import EndpointConfig
-from agent_rl.methods.decisions import records, teachers
+from agent_rl.data import decision_records
+from agent_rl.methods.decisions import teachers
 from agent_rl.rollout.endpoint import Endpoint
 from tests.damage import damage, damage_bytes
 from tests.fake_endpoint import FakeEndpoint, completion
@@ -49,11 +50,11 @@ def write(folder, *rows):
 )
 def test_a_bad_record_is_refused_with_its_file_and_line(tmp_path, change, message):
     with pytest.raises(UsageError, match=rf"states\.jsonl:2: .*{message}"):
-        records.read(write(tmp_path, GOOD, GOOD | change))
+        decision_records.read(write(tmp_path, GOOD, GOOD | change))
 
 
 def test_records_read_as_people_write_them_and_as_we_do(tmp_path):
-    (decision,) = records.read(
+    (decision,) = decision_records.read(
         write(tmp_path, GOOD | {"options": [7, "other"], "gold": 7, "teacher": {"7": 0.99}})
     )
     assert decision == Decision("User: Hi.", "Which id?", ["7", "other"], "7", teacher=[0.99, 0])
@@ -72,32 +73,32 @@ def test_records_read_as_people_write_them_and_as_we_do(tmp_path):
         1,
         2,
     )
-    (tmp_path / "own.jsonl").write_text(records.to_line(decision))
-    assert records.read(tmp_path / "own.jsonl") == [decision]
+    (tmp_path / "own.jsonl").write_text(decision_records.to_line(decision))
+    assert decision_records.read(tmp_path / "own.jsonl") == [decision]
 
 
 def test_a_table_that_was_saved_as_json_reads_the_same(tmp_path):
     saved = {"format_version": 1.0, "task_id": 7.0, "turn": 2.0, "after_mistake": "TRUE", "label_source": ""}
-    (decision,) = records.read(write(tmp_path, GOOD | saved | {"Actor": " Script"}))
+    (decision,) = decision_records.read(write(tmp_path, GOOD | saved | {"Actor": " Script"}))
     assert decision == Decision(**GOOD, actor="script", after_mistake=True, task_id="7", turn=2)
 
 
 def test_too_many_records_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_DECISIONS", 2)
+    monkeypatch.setattr(decision_records, "MAX_DECISIONS", 2)
     with pytest.raises(UsageError, match="more than 2 decisions"):
-        records.read(write(tmp_path, GOOD, GOOD, GOOD))
+        decision_records.read(write(tmp_path, GOOD, GOOD, GOOD))
 
 
 def test_damage_gives_a_message_or_a_sound_record(tmp_path):
     whole = json.loads(
-        records.to_line(Decision(**GOOD, label_source="answer-key", answer="7", actor="script"))
+        decision_records.to_line(Decision(**GOOD, label_source="answer-key", answer="7", actor="script"))
     )
     for draw in map(random.Random, range(400)):
         path = write(tmp_path, damage(whole, draw))
         if draw.random() < 0.3:
             path.write_bytes(damage_bytes(path.read_bytes(), draw))
         try:
-            decisions = records.read(path)
+            decisions = decision_records.read(path)
         except UsageError as error:
             assert "states.jsonl" in str(error)
         else:

@@ -13,12 +13,12 @@ from scipy import special
 import agent_rl
 from agent_rl import Decision, UsageError, commands, presets
 from agent_rl.chat import Chat
-from agent_rl.learning.speed import Meter
-from agent_rl.methods.decisions import records
+from agent_rl.data import decision_records
+from agent_rl.learning import update
+from agent_rl.learning.state import with_weights
 from agent_rl.methods.decisions.prompts import LETTERS, Prompts, prompt_text
-from agent_rl.runs import studies
+from agent_rl.runs import steps, studies
 from agent_rl.runs.display import Display
-from agent_rl.runs.learner import Learner
 from agent_rl.runs.setup import set_up
 from tests import checkpoints, small
 from tests.chat.families import make_folder
@@ -67,8 +67,10 @@ def test_a_run_has_both_stages_beside_the_executor(run):
     assert [row["stage"] for row in tests] == ["executor", "base", "warm_start", "decision_grpo"]
     assert tests[0]["executor_calls"] == tests[0]["turns"]
     assert all(row["executor_calls"] is not None for row in small.rows(run, "evals.jsonl"))
-    assert {row["bank_questions"] for row in tests[1:]} == {len(records.read(run / "decisions/test.jsonl"))}
-    first, second = (records.read(run / f"decisions/train-{n}.jsonl") for n in (1, 2))
+    assert {row["bank_questions"] for row in tests[1:]} == {
+        len(decision_records.read(run / "decisions/test.jsonl"))
+    }
+    first, second = (decision_records.read(run / f"decisions/train-{n}.jsonl") for n in (1, 2))
     assert len(first) == len(second) == 40 and {d.actor for d in first} == {"executor"}
     assert any(d.actor == "chooser" and d.after_mistake for d in second)
     rows = small.rows(run)
@@ -82,7 +84,7 @@ def test_a_run_has_both_stages_beside_the_executor(run):
 
 @pytest.mark.slow
 def test_a_run_that_dies_in_each_stage_ends_like_an_unbroken_one(run, tmp_path, monkeypatch):
-    learn, calls = Learner.learn, []
+    learn, calls = steps.learn, []
 
     def dying(*args):
         calls.append(None)
@@ -90,7 +92,7 @@ def test_a_run_that_dies_in_each_stage_ends_like_an_unbroken_one(run, tmp_path, 
             raise KeyboardInterrupt
         return learn(*args)
 
-    monkeypatch.setattr(Learner, "learn", dying)
+    monkeypatch.setattr(steps, "learn", dying)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             agent_rl.train(small.config(**SETTINGS), tmp_path)
@@ -117,7 +119,7 @@ def test_an_export_chooses_as_transformers_does_and_keeps_its_gate(run, exported
     result = small.rows(run, "evals.jsonl")[-1]
     reference, prompts = checkpoints.reference_model(exported), Prompts(Chat.load(exported), "", 999)
     choosers = agent_rl.load_chooser(run), agent_rl.load_chooser(exported)
-    decisions = records.read(run / "decisions/test.jsonl")[:5]
+    decisions = decision_records.read(run / "decisions/test.jsonl")[:5]
     for decision, batched in zip(decisions, choosers[0].score(decisions), strict=True):
         logits = option_logits(reference, prompts, decision).detach().numpy()
         np.testing.assert_allclose(batched, special.log_softmax(logits), atol=1e-4)
@@ -164,20 +166,18 @@ def test_each_stages_loss_and_gradient_are_those_of_the_formula(run, exported, t
         "rollout__temperature": 1.5,
     }
     with contextlib.ExitStack() as stack:
-        parts = set_up(small.config(**SETTINGS | changes), tmp_path, None, Display(), stack)
-        learner, source = parts.learner, parts.stages[stage].source
-        learner.begin_stage(source.snapshots)
+        context, stages, _ = set_up(small.config(**SETTINGS | changes), tmp_path, None, Display(), stack)
+        method = stages[stage].method
+        context.weights.begin_stage(method.snapshots)
         if stage:  # A reference of zeros is uniform.
-            learner.state["reference"] = jax.tree.map(lambda x: 0 * x, learner.state["reference"])
-        lesson = source.lesson(1, Meter())
-        gradient, loss, _ = learner.gradient(lesson, lesson.trained, Meter())
-    reference, prompts, batch = (
-        checkpoints.reference_model(exported),
-        Prompts(parts.chat, "", 999),
-        lesson.batch,
-    )
+            zeros = jax.tree.map(lambda x: 0 * x, context.student.variables)
+            context.weights.snapshots["reference"] = with_weights(context.student, zeros)
+        batch = steps.labelled(method, 1)
+        gradient, loss, _ = update.gradient(context.student, batch, batch.counted, method.loss, 64, "none")
+    reference, prompts = checkpoints.reference_model(exported), Prompts(context.chat, "", 999)
+    decisions = [d for e in batch.episodes for turn in e.turns for d in turn.decisions if d.answer]
     expected, mixed = 0, 0
-    for decision, advantage in zip(batch.decisions, batch.advantage.tolist(), strict=True):
+    for decision, advantage in zip(decisions, batch.advantage.tolist(), strict=True):
         logp = (option_logits(reference, prompts, decision) / (1.5 if stage else 1)).log_softmax(0)
         answer = decision.options.index(decision.answer)
         if stage:
@@ -212,7 +212,7 @@ def test_collected_states_train_a_chooser(run, tmp_path, capsys):
         [f"--config.decision.mistakes={run}", f"--config.decision.teacher={run}"],
     )
     said = command(capsys, "collect", f"--model={run}", f"--out={out}", "--max-tasks=8", *flags)
-    decisions = records.read(out)
+    decisions = decision_records.read(out)
     assert f"{np.mean([d.after_mistake for d in decisions]):.1%} follow a mistake" in said
     assert {"chooser", "script"} <= {d.actor for d in decisions} and all(d.teacher for d in decisions)
 
@@ -222,7 +222,7 @@ def test_collected_states_train_a_chooser(run, tmp_path, capsys):
     assert [(row["states"], row["teacher_share"]) for row in small.rows(tmp_path / "sft")] == [
         (len(decisions), 1)
     ] * 2
-    out.write_text(records.to_line(dataclasses.replace(decisions[0], task_id="700")))
+    out.write_text(decision_records.to_line(dataclasses.replace(decisions[0], task_id="700")))
     with pytest.raises(UsageError, match="held-out task '700'"):
         agent_rl.train(config, tmp_path / "leak")
     assert not (tmp_path / "leak").exists()

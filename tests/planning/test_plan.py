@@ -15,10 +15,11 @@ import pytest
 from agent_rl import presets
 from agent_rl.commands import main
 from agent_rl.learning import speed
+from agent_rl.learning.state import begin
 from agent_rl.model import NO_WINDOW, Architecture, Model, init_params
 from agent_rl.planning import plan, plan_text, topology
-from agent_rl.runs import actor
-from agent_rl.runs.learner import Learner
+from agent_rl.rollout.sampler import make_engine
+from agent_rl.runs.optimizer import adamw
 from agent_rl.sampling import memory
 
 GIB = 2**30
@@ -52,8 +53,8 @@ def planned(monkeypatch):
             "programs.prefill",
             "programs.decode",
             "scoring.score_pack",
-            "update.accumulate",
-            "update.apply",
+            "accumulate",
+            "apply",
         ):
             monkeypatch.setattr(f"agent_rl.planning.plan.{name}", stand_in)
         devices = jax.devices()[:chips]
@@ -113,9 +114,8 @@ def test_a_run_takes_the_cache_that_the_plan_prints(planned, tmp_path, monkeypat
     limit = capacity + memory.array_bytes(mesh.devices.flat[0])  # What other tests left does not count.
     monkeypatch.setattr(memory, "capacity", lambda device: limit)
     model = Model(arch, {"params": init_params(arch, jax.random.key(0), mesh)}, mesh, "bfloat16", tmp_path)
-    learner = Learner(model, config, None)
-    learner.begin_stage(())
-    sampler = actor.make_sampler(model, types.SimpleNamespace(stop_ids=[0]), config)
+    state = begin(dataclasses.replace(model, changing=("params",)), adamw(config.optimizer))
+    sampler = make_engine(state.model, [0], config.rollout)
     with sampler.using(model.variables):
         assert 512 < sampler.cache_tokens == result.sampler.cache_tokens < 256 * 512
 

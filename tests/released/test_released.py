@@ -67,6 +67,10 @@ def test_a_stored_study_keeps_its_runs_and_takes_more_steps(stored):
     assert longer.startswith(log) and len(longer.splitlines()) == 3
 
 
+def migrated(line):
+    return json.loads(line) | {"format_version": 2, "temperature": None, "weights_version": None}
+
+
 def test_a_stored_collection_is_extended(stored):
     for header in stored.glob(".collected.jsonl.parts/settings.json"):  # It names the run by its whole path.
         document = json.loads(header.read_text())
@@ -76,7 +80,7 @@ def test_a_stored_collection_is_extended(stored):
     lines = (stored / "collected.jsonl").read_text().splitlines()
     assert main([*runs.COLLECT, "--max-tasks=5"]) == 0
     longer = (stored / "collected.jsonl").read_text().splitlines()
-    assert len(longer) == 5 and [*map(json.loads, longer[:3])] == [*map(json.loads, lines)]
+    assert len(longer) == 5 and [*map(json.loads, longer[:3])] == [*map(migrated, lines)]
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ import scipy.special
 import scipy.stats
 
 from agent_rl.learning import packing, scoring
-from agent_rl.learning.speed import Meter
 from agent_rl.sampling import Engine, Request, batches, programs
 from agent_rl.sampling.engine import decode_rows
 from agent_rl.sampling.pages import Pages
@@ -99,7 +98,7 @@ def test_the_trainer_gives_the_samplers_probabilities_at_any_temperature(tempera
     model = random_model()
     for ids, places, logprobs in converse(make_sampler(model), model.variables, 2, temperature=temperature):
         segment = packing.Segment(np.int32(ids[: places[-1] + 1]), np.array(places), 0)
-        scored = scoring.score(model, [segment], len(places), temperature, 128, Meter())
+        scored = scoring.score_segments(model, [segment], len(places), temperature, 128)
         np.testing.assert_allclose(np.exp(scored - logprobs), 1, atol=1e-4)
 
 

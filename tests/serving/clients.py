@@ -4,7 +4,7 @@ import json
 import urllib.error
 import urllib.request
 
-from agent_rl.learning.batch import Batch
+from agent_rl import make_batch
 
 
 def post(client, body, path="chat/completions", **headers):
@@ -20,7 +20,7 @@ def post(client, body, path="chat/completions", **headers):
 def assert_trained_as_sampled(episode, requests):
     """What training rebuilds before each action is what the sampler was given."""
     starts = []
-    for segment in Batch([episode]).segments([0]):
+    for segment in make_batch([[episode]]).segments([0]):
         actions = set(segment.actions.tolist())
         starts += [segment.ids[:at].tolist() for at in sorted(actions) if at - 1 not in actions]
     assert starts == [request.ids for request in requests]

@@ -9,10 +9,10 @@ import pytest
 
 from agent_rl import Action, End, Episode, Task, ToolCall, Turn, UsageError
 from agent_rl.config import SkillsConfig
+from agent_rl.data.skills import Skill, read_skills, to_document
 from agent_rl.methods.skill_sd import builtin, measures
 from agent_rl.methods.skill_sd.bank import Bank, credit
 from agent_rl.methods.skill_sd.library import Library
-from agent_rl.methods.skill_sd.skill import Skill, read_skills, to_document
 from agent_rl.methods.skill_sd.writers import FunctionWriter
 from agent_rl.rollout import history
 

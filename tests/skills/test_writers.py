@@ -10,7 +10,7 @@ from agent_rl.methods.skill_sd import prompts, writers
 from agent_rl.methods.skill_sd.library import Library
 from agent_rl.model import load_pretrained
 from agent_rl.runs.models import load_model
-from agent_rl.runs.run import train
+from agent_rl.runs.training import train
 from tests import small
 from tests.fake_endpoint import FakeEndpoint, completion
 

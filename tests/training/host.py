@@ -17,8 +17,7 @@ from jax._src.lib import _jax
 from agent_rl import commands, hosts
 from agent_rl.methods.skill_sd.library import Library
 from agent_rl.rollout.environments import Environments
-from agent_rl.runs import loop
-from agent_rl.runs.learner import Learner
+from agent_rl.runs import loop, steps
 from agent_rl.runs.store import locks
 
 MISHAP = json.loads(os.environ.get("MISHAP", "{}"))
@@ -63,7 +62,7 @@ def while_scoring(*_):
         del MISHAP["terminate_later"]
 
 
-@before(Learner, "learn")
+@before(steps, "learn")
 def while_the_other_is_in_a_collective(*_):
     if due("raise_in_update"):
         raise RuntimeError("out of memory")

@@ -12,7 +12,7 @@ import pytest
 
 from agent_rl import UsageError, train
 from agent_rl.commands import main
-from agent_rl.learning import update
+from agent_rl.learning import programs
 from agent_rl.rollout import outages
 from agent_rl.runs.loop import Loop
 from agent_rl.runs.models import load_model
@@ -134,7 +134,7 @@ def test_a_signal_ends_a_hung_step_and_saves(
 
 
 def test_an_error_between_two_updates_undoes_the_first(tmp_path, at_step, unbroken, monkeypatch):
-    apply, calls = update.apply, []
+    apply, calls = programs.apply, []
 
     def failing(*arguments, **keywords):
         calls.append(result := apply(*arguments, **keywords))
@@ -142,7 +142,7 @@ def test_an_error_between_two_updates_undoes_the_first(tmp_path, at_step, unbrok
             raise MemoryError("no room")
         return result
 
-    at_step(4, lambda: monkeypatch.setattr(update, "apply", failing))
+    at_step(4, lambda: monkeypatch.setattr(programs, "apply", failing))
     with pytest.raises(MemoryError):
         train(config(), tmp_path)
     assert saved(tmp_path) == 3

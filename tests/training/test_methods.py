@@ -336,7 +336,7 @@ def test_a_stop_string_ends_the_reply(base, tmp_path):
 
 
 def test_a_negative_lift_is_warned_of(base, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("agent_rl.methods.skill_sd.measures.lift", lambda rewards, gaps: -0.5)
+    monkeypatch.setattr("agent_rl.methods.opd.lift", lambda rewards, gaps: -0.5)
     rows = train(tmp_path, model__name=base)
     assert [row["teacher_lift"] for row in rows] == [None, -0.5]
     assert "The teacher favours the worse episodes" in capsys.readouterr().out

@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
+from agent_rl import make_batch
 from agent_rl.learning import packing
-from agent_rl.learning.batch import Batch
 from tests.training.trees import plain_rows, random_episodes
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_each_action_token_is_packed_once_below_exactly_its_context(seed):
     episodes = random_episodes(seed, groups=1 + seed % 3)
-    batch, (rows, masks) = Batch(episodes), plain_rows(episodes)
+    batch, (rows, masks) = make_batch([episodes]), plain_rows(episodes)
     expected = [rows[row, : column + 2].tolist() for row, column in np.argwhere(masks)]
     found = {}
     for packed in packing.pack(batch.segments(range(len(episodes))), 1 + seed % 2, 64 << seed % 4):
@@ -27,7 +27,7 @@ def test_each_action_token_is_packed_once_below_exactly_its_context(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_no_prefix_is_computed_twice(seed):
     episodes = random_episodes(seed)
-    segments = Batch(episodes).segments(range(len(episodes)))
+    segments = make_batch([episodes]).segments(range(len(episodes)))
     (packed,) = packing.pack(segments, 1, 1024)
     prefixes = {tuple(segment.ids[:end]) for segment in segments for end in range(1, len(segment.ids))}
     assert packed.tokens == len(prefixes)

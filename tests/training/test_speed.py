@@ -9,9 +9,8 @@ import pytest
 
 import agent_rl
 from agent_rl import Step
-from agent_rl.learning import packing, speed, update
-from agent_rl.methods import hints
-from agent_rl.runs.learner import Learner
+from agent_rl.learning import packing, programs, speed, update
+from agent_rl.runs.run import hinted_pack_tokens
 from tests import small
 from tests.training.trees import ARCH
 
@@ -26,13 +25,13 @@ class HalfFlat(small.Letters):
 
 
 def test_an_episode_without_gradient_gets_no_backward_pass(tmp_path, monkeypatch):
-    passed, gradient = [], Learner.gradient
+    passed, gradient = [], update.gradient
 
-    def spy(self, lesson, trained, meter):
-        passed.extend(lesson.batch.episodes[index].task.id for index in trained)
-        return gradient(self, lesson, trained, meter)
+    def spy(model, batch, indices, *rest):
+        passed.extend(batch.episodes[index].task.id for index in indices)
+        return gradient(model, batch, indices, *rest)
 
-    monkeypatch.setattr(Learner, "gradient", spy)
+    monkeypatch.setattr(update, "gradient", spy)
     agent_rl.train(small.config(method="grpo", steps=1, env__shuffle=False), tmp_path, HalfFlat)
     assert passed == ["train1"] * 4 and small.rows(tmp_path)[0]["episodes"] == 8
 
@@ -46,7 +45,7 @@ def test_the_teachers_pass_computes_its_hint_and_prompt_once_for_a_group(tmp_pat
         return packs
 
     monkeypatch.setattr(packing, "pack", spy)
-    monkeypatch.setattr(update, "accumulate", lambda *_, **__: sys.exit())
+    monkeypatch.setattr(programs, "accumulate", lambda *_, **__: sys.exit())
     config = small.config(method="opsd", rollout__tasks=1, optimizer__pack_tokens=512)
     with pytest.raises(SystemExit):
         agent_rl.train(config, tmp_path)
@@ -66,7 +65,7 @@ def test_a_group_that_fills_a_pack_is_one_pack_for_its_teacher_too(hint):
         return len(list(packing.pack(segments, 1, pack_tokens)))
 
     assert packs(32, 256) == 1 and packs(32 + hint, 256) > 1
-    assert packs(32 + hint, hints.pack_tokens(config)) == 1
+    assert packs(32 + hint, hinted_pack_tokens(config, hint)) == 1
 
 
 def test_useful_tokens_and_arithmetic_by_hand():

@@ -4,17 +4,13 @@ import numpy as np
 import pytest
 
 from agent_rl import UsageError
-from agent_rl.chat import Chat
 from agent_rl.commands import main
-from agent_rl.learning.speed import Meter
-from agent_rl.methods.supervised import Supervised
 from agent_rl.rollout.policies import ExpertPolicy, Job
 from agent_rl.runs.models import load_model
-from agent_rl.runs.recorded_data import read_recorded
-from agent_rl.runs.run import train
-from agent_rl.runs.scratch import describe_scratch
 from agent_rl.runs.tasks import open_environments
+from agent_rl.runs.training import train
 from tests import small
+from tests.training.batches import sft_batches
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
@@ -72,12 +68,8 @@ def lessons(tmp_path):
         (tmp_path / "logs.jsonl").write_text("\n".join(lines))
         settings = {"sft__data": tmp_path / "logs.jsonl", "sft__batch_size": 1, "env__shuffle": False}
         config = small.config(method="sft", **settings | changes)
-        with open_environments(config) as envs:
-            recorded = read_recorded(config, envs)
-            describe_scratch(config, envs, recorded, tmp_path)
-            chat = Chat.load(tmp_path)
-            source = Supervised(config, envs, chat, recorded)
-            return chat, [source.lesson(step + 1, Meter()).batch.episodes[0] for step in range(steps)]
+        chat, batches = sft_batches(config, steps)
+        return chat, [batch.episodes[0] for batch in batches]
 
     return make
 
@@ -141,8 +133,6 @@ def test_error_free_fills_batches_with_episodes_that_met_no_error(tmp_path, from
     with open_environments(config) as envs:
         played = envs.play([Job(task) for task in envs.tasks["train"][:40]], ExpertPolicy())
         (tmp_path / "desk.jsonl").write_text("\n".join(json.dumps(e.to_record()) for e in played))
-        describe_scratch(config, envs, [], tmp_path)
-        source = Supervised(config, envs, Chat.load(tmp_path), read_recorded(config, envs))
-        episodes = [episode for step in (1, 2) for episode in source.lesson(step, Meter()).batch.episodes]
+    episodes = [episode for batch in sft_batches(config, 2)[1] for episode in batch.episodes]
     assert len({episode.task.id for episode in episodes}) == 16
     assert any("Error" in str(episode.messages) for episode in episodes) != error_free

@@ -11,13 +11,10 @@ from agent_rl.chat import Chat
 from agent_rl.commands import main
 from agent_rl.episode import Episode, Task, Turn
 from agent_rl.learning import packing
-from agent_rl.learning.speed import Meter
-from agent_rl.methods.supervised import Supervised
-from agent_rl.runs.recorded_data import read_recorded
-from agent_rl.runs.run import train
-from agent_rl.runs.tasks import open_environments
+from agent_rl.runs.training import train
 from tests import small
 from tests.chat.families import TOOLS, assistant, make_folder, results, tool, user
+from tests.training.batches import sft_batches
 
 WRONG, RIGHT = assistant("Eleven.") | {"weight": 0}, assistant("Six.")
 HENS = {"messages": [user("Legs on three hens?"), WRONG, user("Count again."), RIGHT]}
@@ -37,12 +34,11 @@ def taught(tmp_path):
     def taught(family, **settings):
         config = small.config(**{"sft__batch_size": 1, "rollout__max_tokens": 4096} | settings)
         chat = Chat.load(make_folder(family, tmp_path))
-        with open_environments(config) as envs:
-            lesson = Supervised(config, envs, chat, read_recorded(config, envs)).lesson(1, Meter())
-        (packed,) = packing.pack(lesson.batch.segments(lesson.trained), 1, 8192)
+        (batch,) = sft_batches(config, 1, chat)[1]
+        (packed,) = packing.pack(batch.segments(batch.counted), 1, 8192)
         places = packed.origins[0]
         entries = packed.pack.entries[0][places >= 0][places[places >= 0].argsort()]
-        assert len(entries) == lesson.batch.length
+        assert len(entries) == batch.length
         ids = (packed.pack.tokens[0][: packed.tokens], packed.pack.targets.tokens[0][entries])
         return [chat.decode(some.tolist()) for some in ids]
 

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import jax
@@ -7,41 +6,45 @@ import numpy as np
 import optax
 import pytest
 
+import agent_rl
 from agent_rl import UsageError
 from agent_rl.config import OptimizerConfig
-from agent_rl.learning import logits, packing, scoring, update
-from agent_rl.learning.batch import Batch
-from agent_rl.learning.speed import Meter
-from agent_rl.losses import Tokens
-from agent_rl.runs.learner import Learner, Lesson, learning_rate, make_objective
+from agent_rl.learning import logits, packing, programs, scoring, update
+from agent_rl.losses import LossWeights, Mixture, Tokens
+from agent_rl.runs.contract import load_method
+from agent_rl.runs.optimizer import adamw, learning_rate
 from tests import small
 from tests.model.plain import plain_logprobs
 from tests.training.trees import ARCH, mesh_of, plain_rows, random_episodes, random_model
 
-WEIGHTS = update.Weights(policy=1.0, teacher=0.3, reference=0.1)
-TEMPERATURE = 1.0
+LOSS = Mixture(LossWeights(policy=1.0, teacher=0.3, reference=0.1))
 
 
-def make_lesson(seed=0, **shape):
-    batch, rng = Batch(random_episodes(seed, **shape)), np.random.default_rng(seed)
-    batch.teacher_logp, batch.reference_logp = np.float32(rng.normal(-4, 0.5, (2, batch.length)))
-    for index, span in enumerate(batch.spans):
-        batch.advantage[span], batch.graded[span] = rng.normal(), index % 3
-    everything = range(len(batch.spans))
-    return Lesson(batch, WEIGHTS, TEMPERATURE, everything, everything)
+def make_batch(seed=0, **shape):
+    episodes, rng = random_episodes(seed, **shape), np.random.default_rng(seed)
+    batch = agent_rl.make_batch([episodes[start : start + 4] for start in range(0, len(episodes), 4)])
+    teacher, reference = rng.normal(-4, 0.5, (2, batch.length))
+    graded = batch.per_token([index % 3 for index in range(len(episodes))])
+    return batch.replace(
+        teacher_logp=np.where(graded, teacher, np.nan),
+        reference_logp=reference,
+        advantage=batch.per_token(rng.normal(size=len(episodes))),
+    )
 
 
-def make_learner(mesh=None, **changes):
-    config = small.config(**{"optimizer__pack_tokens": 128, **changes})
-    learner = Learner(random_model(mesh), config, make_objective(config))
-    learner.begin_stage(())
-    return learner
+def make_state(mesh=None, **changes):
+    return agent_rl.init(random_model(mesh), adamw(OptimizerConfig(**changes)))
+
+
+def learn(state, batch, rate=1e-3, loss=LOSS, **options):
+    options = {"pack_tokens": 128, "remat": "none", "optimizer_args": {"learning_rate": rate}} | options
+    return agent_rl.update(state, batch, loss, **options)
 
 
 @functools.cache
 def reference():
     """The loss and its gradient with one turn to a row, dense attention and whole logits."""
-    batch = make_lesson().batch
+    batch = make_batch()
     rows, masks = plain_rows(batch.episodes)
 
     def loss(variables):
@@ -51,7 +54,9 @@ def reference():
         def kl(other):
             return ratio * (jnp.exp(other - p) - 1 + p - other)
 
-        terms = -ratio * batch.advantage + 0.3 * batch.graded * kl(batch.teacher_logp)
+        terms = -ratio * batch.advantage + 0.3 * ~np.isnan(batch.teacher_logp) * kl(
+            np.nan_to_num(batch.teacher_logp)
+        )
         return jnp.mean(terms + 0.1 * kl(batch.reference_logp))
 
     return jax.jit(jax.value_and_grad(loss))(random_model().variables)
@@ -62,22 +67,16 @@ def reference():
     [((1, 1, 1), 128, "none"), ((1, 1, 1), 512, "full"), ((2, 2, 2), 128, "products")],
 )
 def test_the_shared_prompt_gradient_equals_the_plain_one(mesh, pack_tokens, remat):
-    lesson, learner = (
-        make_lesson(),
-        make_learner(mesh_of(*mesh), optimizer__pack_tokens=pack_tokens, model__remat=remat),
-    )
-    gradient, loss, _ = learner.gradient(lesson, lesson.trained, Meter())
-    assert loss / lesson.batch.length == pytest.approx(float(reference()[0]), rel=1e-5)
-    np.testing.assert_allclose(
-        small.flat(gradient) / lesson.batch.length, small.flat(reference()[1]), atol=2e-6
-    )
+    batch, model = make_batch(), make_state(mesh_of(*mesh)).model
+    gradient, loss, _ = update.gradient(model, batch, batch.counted, LOSS, pack_tokens, remat)
+    assert loss / batch.length == pytest.approx(float(reference()[0]), rel=1e-5)
+    np.testing.assert_allclose(small.flat(gradient) / batch.length, small.flat(reference()[1]), atol=2e-6)
 
 
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 2, 2)])
 def test_one_device_and_eight_take_optaxs_clipped_adamw_step(mesh):
-    settings = {"optimizer__max_grad_norm": 0.1, "optimizer__weight_decay": 0.5, "model__remat": "products"}
-    learner = make_learner(mesh_of(*mesh), **settings)
-    row, _ = learner.learn(make_lesson(), 1e-3, 1, Meter())
+    state = make_state(mesh_of(*mesh), max_grad_norm=0.1, weight_decay=0.5)
+    state, row = learn(state, make_batch(), remat="products")
 
     before, gradient = random_model().variables, reference()[1]
     decays = jax.tree.map_with_path(lambda path, _: "norm" not in path[-1].key, before)
@@ -87,45 +86,45 @@ def test_one_device_and_eight_take_optaxs_clipped_adamw_step(mesh):
     step, _ = plain.update(gradient, plain.init(before), before)
     assert row["grad_norm"] == pytest.approx(float(optax.tree.norm(gradient)), rel=1e-4)
     assert row["grad_norm"] > 0.1
-    moved = small.flat(learner.state["trainable"]) - small.flat(before)
+    moved = small.flat(state.model.variables) - small.flat(before)
     np.testing.assert_allclose(moved, small.flat(step), atol=2e-5)
 
 
 def test_uneven_micro_batches_share_one_denominator():
-    lesson, moments, parts = make_lesson(3, groups=4), [], set()
-    for index in range(4, 8):  # A whole group carries no gradient.
-        span = lesson.batch.spans[index]
-        lesson.batch.advantage[span], lesson.batch.graded[span], lesson.batch.reference_logp[span] = (
-            0,
-            0,
-            np.nan,
+    batch, moments, idle = make_batch(3, groups=4), [], Mixture(LossWeights(policy=1.0, teacher=0.3))
+    moves = batch.per_token([not 4 <= index < 8 for index in range(16)])  # A whole group carries no gradient.
+    batch = batch.replace(
+        advantage=moves * batch.advantage, teacher_logp=np.where(moves, batch.teacher_logp, np.nan)
+    )
+    for pack_tokens, loss in ((512, LOSS), (128, LOSS), (128, idle)):
+        state, _ = learn(
+            make_state(max_grad_norm=1e9),
+            batch.replace(reference_logp=moves * np.nan),
+            loss=loss,
+            pack_tokens=pack_tokens,
         )
-    for pack_tokens, trained in ((512, range(16)), (128, range(16)), (128, [*range(4), *range(8, 16)])):
-        learner = make_learner(optimizer__pack_tokens=pack_tokens, optimizer__max_grad_norm=1e9)
-        learner.learn(dataclasses.replace(lesson, trained=trained), 1e-3, 1, Meter())
-        moments.append(small.flat(learner.state["optimizer"].mu))
-        parts.add(len(list(packing.pack(lesson.batch.segments(trained), 1, pack_tokens))))
-    assert len(parts) == 3
+        moments.append(small.flat(state.optimizer_state.mu))
+    cases = ((512, range(16)), (128, range(16)), (128, [*range(4), *range(8, 16)]))
+    assert len({len(list(packing.pack(batch.segments(some), 1, size))) for size, some in cases}) == 3
     np.testing.assert_allclose(moments[1], moments[0], atol=2e-7)
     np.testing.assert_allclose(moments[2], moments[0], atol=2e-7)
 
 
 def test_the_constant_denominator_ignores_lengths():
-    lesson = make_lesson()
-    row, _ = make_learner(grpo__constant_denominator=True).learn(lesson, 1e-3, 1, Meter())
-    assert row["loss"] == pytest.approx(float(reference()[0]) * lesson.batch.length / (8 * 6), rel=1e-5)
+    _, row = learn(make_state(), batch := make_batch(), episode_tokens=6)
+    assert row["loss"] == pytest.approx(float(reference()[0]) * batch.length / (8 * 6), rel=1e-5)
 
 
 @pytest.mark.parametrize("objective", ["clip", "gspo", "cispo"])
 @pytest.mark.parametrize("term", ["reverse_kl", "gated"])
 def test_nan_in_masked_slots_moves_nothing(objective, term):
-    config = small.config(grpo__objective=objective, grpo__importance_cap=2, teacher__term=term)
+    mixture = Mixture(LOSS.weights, objective, importance_cap=2, teacher_term=term)
     values, mask = np.float32(np.random.default_rng(0).normal(-1, 0.2, (8, 6))), np.arange(6) < 4
 
     def loss(filler):
         tokens = Tokens(*np.where(mask, values, filler))._replace(graded=np.ones(6, bool))
-        return jax.value_and_grad(update.masked_loss)(
-            tokens.logp, tokens, mask, WEIGHTS, make_objective(config)
+        return jax.value_and_grad(lambda p: programs.masked_loss(tokens._replace(logp=p), mask, mixture))(
+            tokens.logp
         )
 
     np.testing.assert_array_equal(small.flat(loss(np.nan)), small.flat(loss(-1.0)))
@@ -133,12 +132,11 @@ def test_nan_in_masked_slots_moves_nothing(objective, term):
 
 
 def test_a_non_finite_step_leaves_weights_and_optimiser_alone_and_says_so():
-    learner, lesson = make_learner(), make_lesson()
-    before = small.flat(learner.state)
-    lesson.batch.advantage[3] = np.inf
-    row, _ = learner.learn(lesson, 1e-3, 1, Meter())
+    state, batch = make_state(), make_batch()
+    before = small.flat((state.model.variables, state.optimizer_state))
+    state, row = learn(state, batch.replace(advantage=np.where(np.arange(batch.length) == 3, np.inf, 1)))
     assert (row["updates"], row["non_finite_updates"]) == (0, 1)
-    np.testing.assert_array_equal(small.flat(learner.state), before)
+    np.testing.assert_array_equal(small.flat((state.model.variables, state.optimizer_state)), before)
 
 
 def test_the_backward_pass_keeps_no_logits():
@@ -166,33 +164,42 @@ def test_a_long_rows_gradient_has_no_tokens_by_tokens_array():
 
 
 def test_ten_ragged_steps_compile_at_most_once_for_each_bucket(caplog):
-    learner = make_learner(optimizer__b1=0.5, grpo__clip_low=0.1)  # Settings that no other test compiles.
+    state = make_state(b1=0.5)  # This and the clip are settings that no other test compiles.
     with jax.log_compiles():
         for step in range(10):
-            lesson = make_lesson(step, groups=1 + step % 3, prompt=3 + 5 * step, turns=1 + step % 3)
-            learner.learn(lesson, 1e-3 / (1 + step), step, Meter())
+            batch = make_batch(step, groups=1 + step % 3, prompt=3 + 5 * step, turns=1 + step % 3)
+            loss = Mixture(LossWeights(policy=1.0, reference=0.1 + step), clip_low=0.1)
+            state, _ = learn(state, batch, 1e-3 / (1 + step), loss)
     assert caplog.text.count("Compiling jit(accumulate)") == len(packing.buckets(128, 128))
     assert caplog.text.count("Compiling jit(apply)") == 1
 
 
-def test_later_updates_measure_their_ratio_against_the_weights_that_acted():
-    lesson, learner = make_lesson(), make_learner(optimizer__minibatches=2, optimizer__epochs=2)
-    rows, masks = plain_rows(lesson.batch.episodes)
-    row, before = learner.learn(lesson, 1e-2, 1, Meter())
-    assert row["updates"] == learner.state["optimizer"].count == 4
-    np.testing.assert_allclose(before, plain_logprobs(random_model().variables, ARCH, rows)[masks], atol=1e-5)
-    np.testing.assert_array_equal(lesson.batch.old_logp, before)
+def spied_signals(monkeypatch):
+    seen, gradient = [], update.gradient
+    monkeypatch.setattr(update, "gradient", lambda *given: seen.append(given) or gradient(*given))
+    return seen
 
 
-def test_gspo_gets_each_episodes_mean_log_ratio():
-    lesson, first = make_lesson(), make_learner(grpo__objective="gspo")
-    _, before = first.learn(lesson, 1e-2, 1, Meter())
-    rows, masks = plain_rows(lesson.batch.episodes)
-    gaps = np.asarray(plain_logprobs(first.state["trainable"], ARCH, rows))[masks] - before
-    lesson = make_lesson()
-    make_learner(grpo__objective="gspo", optimizer__epochs=2).learn(lesson, 1e-2, 1, Meter())
-    for span in lesson.batch.spans:
-        np.testing.assert_allclose(lesson.batch.episode_log_ratio[span], gaps[span].mean(), atol=1e-4)
+def test_later_updates_measure_their_ratio_against_the_weights_that_acted(monkeypatch):
+    batch, calls, before = make_batch(), spied_signals(monkeypatch), []
+    rows, masks = plain_rows(batch.episodes)
+    state, row = learn(make_state(), batch, 1e-2, minibatches=2, epochs=2, watch=before.append)
+    assert row["updates"] == state.optimizer_state.count == 4 and state.version == 1
+    (logp,) = before
+    np.testing.assert_allclose(logp, plain_logprobs(random_model().variables, ARCH, rows)[masks], atol=1e-5)
+    np.testing.assert_array_equal(calls[-1][1].old_logp, logp)
+    assert np.isnan(batch.old_logp).all()
+
+
+def test_gspo_gets_each_episodes_mean_log_ratio(monkeypatch):
+    batch, loss, before = make_batch(), Mixture(LOSS.weights, "gspo"), []
+    state, _ = learn(make_state(), batch, 1e-2, loss, watch=before.append)
+    rows, masks = plain_rows(batch.episodes)
+    gaps = np.asarray(plain_logprobs(state.model.variables, ARCH, rows))[masks] - before[0]
+    calls = spied_signals(monkeypatch)
+    learn(make_state(), batch, 1e-2, loss, epochs=2)
+    for span in batch.spans:
+        np.testing.assert_allclose(calls[-1][-1][span], gaps[span].mean(), atol=1e-4)
 
 
 def test_the_schedule_by_hand():
@@ -208,4 +215,4 @@ def averaged(tokens):
 
 def test_a_users_loss_of_the_wrong_shape_is_refused_by_name():
     with pytest.raises(UsageError, match="test_update:averaged must return one value for each token"):
-        make_objective(small.config(losses=["tests.training.test_update:averaged"]))
+        load_method(small.config(losses=["tests.training.test_update:averaged"]))

@@ -1,15 +1,13 @@
 """A step's decisions. To the loss each is one action token: the letter of its answer."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from agent_rl.episode import Decision, Episode, Turn
-from agent_rl.learning import options
-from agent_rl.learning.batch import Batch
-from agent_rl.learning.packing import Segment
-from agent_rl.learning.speed import Meter
+from agent_rl.episode import Decision
+from agent_rl.learning.batch import Batch, Groups
+from agent_rl.learning.contexts import score_options
+from agent_rl.learning.options import Options
 from agent_rl.methods.decisions.prompts import Prompts
 from agent_rl.methods.decisions.teachers import mixed_target
 from agent_rl.model import Model
@@ -26,51 +24,40 @@ def within_letters(decision: Decision, keep: str | None, letters: int) -> Decisi
     return decision.reordered(sorted(np.argsort(ranks, kind="stable")[:letters].tolist()))
 
 
-class DecisionBatch(Batch):
-    """It holds the decisions that have an answer. Their prompts must fit."""
+def _answered(groups: Groups, letters: int) -> list[Decision]:
+    turns = (turn for group in groups for episode in group for turn in episode.turns)
+    return [within_letters(d, d.answer, letters) for t in turns for d in t.decisions if d.answer is not None]
 
-    room = options.DECISIONS_PER_TOKEN
 
-    def __init__(self, episodes: Sequence[Episode], prompts: Prompts, gold_weight: float):
-        super().__init__(episodes)
-        self._letters, size = prompts.letters, len(prompts.letters)
-        self.decisions = [
-            within_letters(decision, decision.answer, size)
-            for episode in episodes
-            for turn in episode.turns
-            for decision in turn.decisions
-            if decision.answer is not None
-        ]
-        self._ids = [prompts.ids(decision) or [] for decision in self.decisions]
-        self.counts = np.array([len(d.options) for d in self.decisions], np.int32)
-        self.chosen = np.array([d.options.index(str(d.answer)) for d in self.decisions], np.int32)
-        self.target, self.reference = np.zeros((2, self.length, size), np.float32)
-        for row, decision in zip(self.target, self.decisions, strict=True):
-            row[: len(decision.options)] = mixed_target(decision, gold_weight)
+def options_of(groups: Groups, prompts: Prompts, gold_weight: float) -> Options:
+    decisions = _answered(groups, size := len(prompts.letters))
+    counts = np.array([len(d.options) for d in decisions], np.int32)
+    chosen = np.array([d.options.index(str(d.answer)) for d in decisions], np.int32)
+    target, reference = np.zeros((2, len(decisions), size), np.float32)
+    for row, decision in zip(target, decisions, strict=True):
+        row[: len(decision.options)] = mixed_target(decision, gold_weight)
+    ids = [prompts.ids(decision) or [] for decision in decisions]
+    return Options(prompts.letters, ids, counts, chosen, target, reference)
 
-    @staticmethod
-    def size(turn: Turn) -> int:
-        return sum(decision.answer is not None for decision in turn.decisions)
 
-    def segments(self, indices: Iterable[int], opening: Callable | None = None) -> list[Segment]:
-        places = (place for index in indices for place in range(self.length)[self.spans[index]])
-        return [options.segment(self._ids[place], place) for place in places if self._ids[place]]
+def _acted(batch: Batch, options: Options) -> list[np.ndarray]:
+    """The log-probabilities with which each decision was drawn."""
+    decisions = _answered(batch.groups, len(options.letters))
+    logits = (np.log(np.maximum(d.probabilities or (), 1e-300)) / batch.temperature for d in decisions)
+    return [values - np.logaddexp.reduce(values) for values in logits]
 
-    def option_signals(self, origins: np.ndarray) -> options.Options:
-        letters = np.tile(np.array(self._letters, np.int32), (len(origins), 1))
-        arrays = (self.counts, self.chosen, self.target, self.reference)
-        return options.Options(letters, *(array[origins] for array in arrays))  # type: ignore[arg-type]
 
-    def option_logprobs(
-        self, model: Model, segments: Sequence[Segment], temperature: float, pack_tokens: int, meter: Meter
-    ) -> np.ndarray:
-        return options.score(model, segments, self._letters, self.counts, temperature, pack_tokens, meter)
+def with_sampler_logp(batch: Batch) -> Batch:
+    assert batch.options
+    pairs = zip(_acted(batch, batch.options), batch.options.chosen, strict=True)
+    return batch.replace(sampler_logp=[logp[chosen] for logp, chosen in pairs])
 
-    def logprobs(
-        self, model: Model, segments: Sequence[Segment], temperature: float, pack_tokens: int, meter: Meter
-    ) -> np.ndarray:
-        logp = self.option_logprobs(model, segments, temperature, pack_tokens, meter)
-        return logp[np.arange(self.length), self.chosen]
 
-    def context_tokens(self) -> int:
-        return sum(map(len, self._ids))
+def with_reference(batch: Batch, model: Model, pack_tokens: int) -> tuple[Batch, float]:
+    """Also returns the exact KL to `model`, on average."""
+    assert batch.options
+    logp = score_options(model, batch, batch.counted, pack_tokens)
+    pairs = zip(_acted(batch, batch.options), logp, strict=True)
+    gaps = [gap for p, q in pairs if not np.isnan(gap := np.exp(p) @ (p - q[: len(p)]))]
+    options = dataclasses.replace(batch.options, reference_logp=logp)
+    return dataclasses.replace(batch, options=options), float(np.mean(gaps or 0))

@@ -12,12 +12,10 @@ from jax.sharding import Mesh
 
 from agent_rl import stopping
 from agent_rl.chat import Chat
-from agent_rl.data import storage
+from agent_rl.data import decision_records, storage
 from agent_rl.episode import Decision, Message, Tool, plain_message
 from agent_rl.errors import UsageError
 from agent_rl.learning import options
-from agent_rl.learning.speed import Meter
-from agent_rl.methods.decisions import records
 from agent_rl.methods.decisions.calibration import Calibration
 from agent_rl.methods.decisions.knockout import knockout
 from agent_rl.methods.decisions.menu import WHICH_TOOL, state_text
@@ -35,18 +33,13 @@ _SMALLEST_PACK = 256
 class Scorer:
     """A `Score` from a model. Every host must make it, and may then call it alone."""
 
-    def __init__(self, model: Model, prompts: Prompts, pack_tokens: int, meter: Meter | None = None):
+    def __init__(self, model: Model, prompts: Prompts, pack_tokens: int):
         if model.mesh.is_multi_process:
             mesh = host_mesh(model.mesh)
             model = dataclasses.replace(
                 model, variables=sampling_copy(model.variables, mesh, model.dtype), mesh=mesh
             )
-        self._model, self._prompts, self._pack_tokens, self._meter = (
-            model,
-            prompts,
-            pack_tokens,
-            meter or Meter(),
-        )
+        self._model, self._prompts, self._pack_tokens = model, prompts, pack_tokens
 
     def __call__(self, decisions: Sequence[Decision]) -> list[np.ndarray | None]:
         with stopping.interruptible():
@@ -56,9 +49,7 @@ class Scorer:
         prompts = list(map(self._prompts.ids, decisions))
         segments = [options.segment(ids, place) for place, ids in enumerate(prompts) if ids]
         counts = np.array([len(decision.options) for decision in decisions], np.int32)
-        rows = options.score(
-            self._model, segments, self._prompts.letters, counts, 1.0, self._pack_tokens, self._meter
-        )
+        rows = options.score(self._model, segments, self._prompts.letters, counts, 1.0, self._pack_tokens)
         if any(
             ids and not np.isfinite(row[:n]).all() for ids, row, n in zip(prompts, rows, counts, strict=True)
         ):
@@ -105,7 +96,7 @@ class Chooser:
             tools: The schemas, if they had descriptions in training. They go with messages only.
         """
         try:
-            texts = records.checked_options(options)
+            texts = decision_records.checked_options(options)
         except ValueError as error:
             raise UsageError(f"Cannot choose: {error}.") from None
         if not isinstance(state, str | list | tuple) or not isinstance(question, str):

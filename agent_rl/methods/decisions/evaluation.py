@@ -1,28 +1,22 @@
 """Fits a chooser's temperature and gate, and tests it beside the executor alone."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from agent_rl import seeds
 from agent_rl.analysis.statistics import summarize
-from agent_rl.config import Config
+from agent_rl.data import decision_records
 from agent_rl.data.runs import Row
 from agent_rl.episode import Decision
-from agent_rl.methods.decisions import records
 from agent_rl.methods.decisions.calibration import Calibration, fit_temperature, fit_threshold, measures
-from agent_rl.methods.decisions.chooser import Scorer
-from agent_rl.methods.decisions.harness import Cast, decisions_of
+from agent_rl.methods.decisions.chooser_policy import Cast, decisions_of
 from agent_rl.methods.decisions.knockout import Score
-from agent_rl.methods.decisions.prompts import Prompts
-from agent_rl.methods.decisions.rig import DecisionRollout
+from agent_rl.methods.decisions.rollout import DecisionRollout
 from agent_rl.methods.decisions.visits import Store
-from agent_rl.model import Model
-from agent_rl.runs import actor
-from agent_rl.runs.evaluation import Evaluator, Result, summarized
-from agent_rl.runs.store.checkpoints import CheckpointId
+from agent_rl.runs.evaluation import Result, evaluation_jobs, summarized
 
 
 def _gold(decision: Decision) -> int:
@@ -40,14 +34,14 @@ def _scored(score: Score, decisions: Sequence[Decision]) -> list[tuple[Decision,
 class Examination:
     """A split's question bank is the decisions of the executor's episodes there, so no chooser changes it."""
 
-    def __init__(self, rig: DecisionRollout, store: Store | None = None):
-        self._rig, self._store, self._config = rig, store, rig.config.decision
-        self._banks = {"test": records.read(self._config.bank)} if self._config.bank else {}
+    def __init__(self, rollout: DecisionRollout, store: Store | None = None):
+        self._rollout, self._store, self._config = rollout, store, rollout.config.decision
+        self._banks = {"test": decision_records.read(self._config.bank)} if self._config.bank else {}
 
     def executor_alone(self, split: str, temperatures: Sequence[float]) -> Result:
-        envs = self._rig.envs
-        jobs = actor.evaluation_jobs(envs.tasks[split], temperatures, self._rig.config)
-        episodes = self._rig.play(jobs, Cast())
+        envs = self._rollout.envs
+        jobs = evaluation_jobs(envs.tasks[split], temperatures, self._rollout.config)
+        episodes = self._rollout.play(jobs, Cast())
         rows, played = summarized(envs, jobs, episodes)
         decisions = decisions_of([e for t, e in played if t == temperatures[0] and not e.sibling])
         if split not in self._banks:
@@ -61,7 +55,7 @@ class Examination:
 
     def calibrate(self, score: Score) -> Calibration:
         """Fits both on the validation bank: the executor acted there, and the chooser answers silently."""
-        bank = self._bank("validation") if self._rig.envs.tasks["validation"] else []
+        bank = self._bank("validation") if self._rollout.envs.tasks["validation"] else []
         scored, config = _scored(score, bank), self._config
         fitted = Calibration(
             fit_temperature([x for _, x in scored], [_gold(d) for d, _ in scored]), config.threshold
@@ -79,9 +73,9 @@ class Examination:
     def chooser(
         self, score: Score, calibration: Calibration, split: str, temperatures: Sequence[float], sweep: bool
     ) -> Result:
-        envs, config = self._rig.envs, self._rig.config
-        jobs = actor.evaluation_jobs(envs.tasks[split], temperatures, config)
-        rows, played = summarized(envs, jobs, self._rig.play(jobs, Cast(score, calibration)))
+        envs, config = self._rollout.envs, self._rollout.config
+        jobs = evaluation_jobs(envs.tasks[split], temperatures, config)
+        rows, played = summarized(envs, jobs, self._rollout.play(jobs, Cast(score, calibration)))
         shared = {"fitted_temperature": calibration.temperature, "threshold": calibration.threshold}
         shared |= self._on_bank(score, calibration, split) | self._labels()
         for row in rows:
@@ -94,7 +88,7 @@ class Examination:
                 cast = Cast(
                     score, dataclasses.replace(calibration, threshold=threshold), executor_labels=False
                 )
-                summary = summarize(self._rig.play(coldest, cast))
+                summary = summarize(self._rollout.play(coldest, cast))
                 point = {
                     key: summary.get(key) for key in ("success", "executor_calls", "irreversible_errors")
                 }
@@ -102,7 +96,7 @@ class Examination:
         return rows, played
 
     def _labels(self) -> Row:
-        return {"label_source": "answer-key" if self._rig.key else "model-labelled"}
+        return {"label_source": "answer-key" if self._rollout.key else "model-labelled"}
 
     def _bank(self, split: str) -> list[Decision]:
         if split not in self._banks:
@@ -119,7 +113,7 @@ class Examination:
         row["bank_questions"] = len(scored)
         if split != "test":
             return row
-        random = seeds.generator(self._rig.config.seed, "reorder")
+        random = seeds.generator(self._rollout.config.seed, "reorder")
         scored = [(d, p) for d, p in scored if len(p) > 1]
         orders = [_another_order(len(p), random) for _, p in scored]
         again = score([d.reordered(order) for (d, _), order in zip(scored, orders, strict=True)])
@@ -152,31 +146,3 @@ def _another_order(count: int, random: np.random.Generator) -> list[int]:
     while (order := random.permutation(count).tolist()) == sorted(order):
         continue
     return order
-
-
-class ChooserEvaluator(Evaluator):
-    """Checkpoints are ranked by reward, since always deferring would do well on success."""
-
-    ranks = ("reward", "success")
-
-    def __init__(self, config: Config, examination: Examination, prompts: Prompts):
-        self._config, self._prompts, self._examination = config, prompts, examination
-        self._fitted: dict[CheckpointId, Calibration] = {}
-
-    def baselines(self) -> dict[str, Callable[[str, Sequence[float]], Result]]:
-        return {"executor": self._examination.executor_alone}
-
-    def evaluate(self, model: Model, mark: CheckpointId, split: str, temperatures: Sequence[float]) -> Result:
-        score, sweep = self._scorer(model), split == "test" and mark.step > 0
-        return self._examination.chooser(score, self._calibration(score, mark), split, temperatures, sweep)
-
-    def fitted(self, model: Model, mark: CheckpointId) -> dict[str, Any]:
-        return {"calibration": dataclasses.asdict(self._calibration(self._scorer(model), mark))}
-
-    def _scorer(self, model: Model) -> Scorer:
-        return Scorer(model, self._prompts, self._config.optimizer.pack_tokens)
-
-    def _calibration(self, score: Score, mark: CheckpointId) -> Calibration:
-        if mark not in self._fitted:
-            self._fitted = {mark: self._examination.calibrate(score)}
-        return self._fitted[mark]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from agent_rl.data import decision_records
 from agent_rl.episode import Decision
 from agent_rl.errors import UsageError
-from agent_rl.methods.decisions import records
 from agent_rl.methods.decisions.knockout import Score, knockout
 from agent_rl.methods.decisions.prompts import LETTERS, prompt_text
 from agent_rl.rollout.endpoint import ContextFull, Endpoint, EndpointError
@@ -32,7 +32,8 @@ def file_teacher(name: str) -> Score:
         return decision.state, decision.question, frozenset(decision.options)
 
     known = {
-        key(d): dict(zip(d.options, d.teacher or (), strict=True)) for d in records.read(name, ["teacher"])
+        key(d): dict(zip(d.options, d.teacher or (), strict=True))
+        for d in decision_records.read(name, ["teacher"])
     }
 
     def logits(decision: Decision) -> np.ndarray | None:

@@ -5,15 +5,14 @@ import functools
 from collections.abc import Callable, Sequence
 
 from agent_rl import hosts, seeds
-from agent_rl.data import storage
+from agent_rl.data import decision_records, storage
 from agent_rl.data.runs import StoredRun, episode_files
 from agent_rl.episode import Decision, Episode
 from agent_rl.errors import UsageError
-from agent_rl.methods.decisions import records
-from agent_rl.methods.decisions.harness import Cast, decisions_of
+from agent_rl.methods.decisions.chooser_policy import Cast, decisions_of
 from agent_rl.methods.decisions.knockout import Score
 from agent_rl.methods.decisions.mistakes import Mistake, Script, mine
-from agent_rl.methods.decisions.rig import DecisionRollout
+from agent_rl.methods.decisions.rollout import DecisionRollout
 from agent_rl.rollout.policies import Job
 from agent_rl.runs.store import folder
 from agent_rl.runs.tasks import Stream
@@ -30,12 +29,12 @@ class Store:
     def read(self, name: str) -> list[Decision] | None:
         """All hosts look before any goes on, or a slow one would find what the first has written since."""
         path = self._run.path / FOLDER / f"{name}.jsonl"
-        return records.read(path) if all(hosts.gather(path.exists())) else None
+        return decision_records.read(path) if all(hosts.gather(path.exists())) else None
 
     def write(self, name: str, decisions: Sequence[Decision]) -> None:
         path = self._run.path / FOLDER / f"{name}.jsonl"
         if decisions:
-            self._run.write(lambda: storage.replace(path, "".join(map(records.to_line, decisions))))
+            self._run.write(lambda: storage.replace(path, "".join(map(decision_records.to_line, decisions))))
 
 
 def earlier_mistakes(sources: Sequence[str]) -> collections.Counter[Mistake]:
@@ -43,12 +42,12 @@ def earlier_mistakes(sources: Sequence[str]) -> collections.Counter[Mistake]:
     mistakes = collections.Counter[Mistake]()
     for source in sources:
         if not folder.is_run(path := storage.absolute(source)):
-            mistakes += mine(records.read(source, needs=()))
+            mistakes += mine(decision_records.read(source, needs=()))
             continue
         if not folder.read_config(path).decides:
             raise UsageError(f"{source} is no run of a decision method, so it has no decisions to mine.")
         for file in sorted((path / FOLDER).glob("train-*.jsonl")):
-            mistakes += mine(records.read(file))
+            mistakes += mine(decision_records.read(file))
         run = StoredRun(path)
         for batch in episode_files(path):
             if batch.split != "test":
@@ -57,13 +56,13 @@ def earlier_mistakes(sources: Sequence[str]) -> collections.Counter[Mistake]:
 
 
 def visit(
-    rig: DecisionRollout, jobs: Sequence[Job], score: Score | None, mistakes: collections.Counter[Mistake]
+    rollout: DecisionRollout, jobs: Sequence[Job], score: Score | None, mistakes: collections.Counter[Mistake]
 ) -> list[Episode]:
     """Plays for the record. The gate is open, so that the chooser meets what its own answers lead to."""
-    config = rig.config.decision
+    config = rollout.config.decision
     if config.collect == "demonstrations":
-        return rig.play(jobs, Cast(), flawless=True)
-    return rig.play(jobs, Cast(score, script=Script(mistakes, config.replay_rate) if mistakes else None))
+        return rollout.play(jobs, Cast(), flawless=True)
+    return rollout.play(jobs, Cast(score, script=Script(mistakes, config.replay_rate) if mistakes else None))
 
 
 def summary(decisions: Sequence[Decision]) -> str:
@@ -81,11 +80,13 @@ def summary(decisions: Sequence[Decision]) -> str:
 class Visits:
     """The supervised stage's data. The executor leads the first round, and the chooser the others."""
 
-    def __init__(self, rig: DecisionRollout, store: Store, say: Callable[[str], None]):
-        self._rig, self._store, self._say, self._config = rig, store, say, rig.config.decision
+    def __init__(self, rollout: DecisionRollout, store: Store, say: Callable[[str], None]):
+        self._rollout, self._store, self._say, self._config = rollout, store, say, rollout.config.decision
         self._earlier = earlier_mistakes(self._config.mistakes)
         self._tasks = Stream(
-            rig.envs.tasks["train"], seeds.derive(rig.config.seed, "visits"), rig.config.env.shuffle
+            rollout.envs.tasks["train"],
+            seeds.derive(rollout.config.seed, "visits"),
+            rollout.config.env.shuffle,
         )
         self._rounds: list[list[Decision]] = []
         self._data = self._given(self._config.data) if self._config.data else None
@@ -113,7 +114,7 @@ class Visits:
         return [decision for decisions in self._rounds[: last + 1] for decision in decisions]
 
     def _given(self, name: str) -> list[Decision]:
-        decisions, tasks = records.read(name), self._rig.envs.tasks
+        decisions, tasks = decision_records.read(name), self._rollout.envs.tasks
         held_out = {task.id for task in (*tasks["validation"], *tasks["test"])} - {
             t.id for t in tasks["train"]
         }
@@ -123,11 +124,11 @@ class Visits:
 
     def _collect(self, number: int, score: Score | None) -> list[Decision]:
         decisions = self._data or self._play(number, score)
-        self._rig.teach(decisions)
+        self._rollout.teach(decisions)
         return decisions
 
     def _play(self, number: int, score: Score | None) -> list[Decision]:
-        config, wanted = self._rig.config, self._config.states
+        config, wanted = self._rollout.config, self._config.states
         mistakes = sum(map(mine, self._rounds), self._earlier)
         decisions: list[Decision] = []
         position = number * wanted
@@ -144,7 +145,7 @@ class Visits:
                 )
                 for at in positions
             ]
-            if not (found := decisions_of(visit(self._rig, jobs, score, mistakes))):
+            if not (found := decisions_of(visit(self._rollout, jobs, score, mistakes))):
                 raise UsageError(
                     f"No decision of {len(jobs)} training tasks has a gold answer. Check gold()."
                 )

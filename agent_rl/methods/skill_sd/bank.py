@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from agent_rl.methods.skill_sd.skill import Skill
+from agent_rl.data.skills import Skill
 
 
 class Bank:

@@ -7,11 +7,11 @@ from typing import Any
 
 from agent_rl import hosts, stopping
 from agent_rl.config import SkillsConfig
+from agent_rl.data.skills import FIELDS, Skill, key_of
 from agent_rl.episode import Episode, Task, Turn
 from agent_rl.errors import describe
 from agent_rl.methods.skill_sd import measures
 from agent_rl.methods.skill_sd.bank import Bank
-from agent_rl.methods.skill_sd.skill import FIELDS, Skill, key_of
 from agent_rl.methods.skill_sd.writers import Writer
 
 

@@ -1,16 +1,12 @@
-"""Whether a skill is true to its episode, and whether a teacher is better than its student."""
+"""Whether a skill is true to its episode."""
 
 import re
-from collections.abc import Sequence
 
-import numpy as np
-
+from agent_rl.data.skills import Skill
 from agent_rl.episode import Episode
-from agent_rl.methods.skill_sd.skill import Skill
 
 _QUOTED = re.compile(r'"(?:\\.|[^"\\])*"?')
 _NAME = re.compile(r"([A-Za-z_](?:[\w.-]*\w)?)(\()?")
-_MAX_EXPONENT = 20.0
 
 
 def fidelity(skill: Skill, episode: Episode) -> tuple[float, float] | None:
@@ -25,12 +21,3 @@ def fidelity(skill: Skill, episode: Episode) -> tuple[float, float] | None:
     if not named or not offered:
         return None
     return len(named & offered) / len(named), len(named & made) / len(named)
-
-
-def lift(rewards: Sequence[float], gaps: Sequence[np.ndarray]) -> float:
-    """A group's covariance of reward with Σ(exp(q − o) − 1), from each episode's q − o.
-
-    It estimates the slope of the expected reward as a little of the teacher is mixed into the student.
-    """
-    scores = np.array([np.expm1(np.minimum(gap, _MAX_EXPONENT), dtype=np.float64).sum() for gap in gaps])
-    return float(np.cov(rewards, scores)[0, 1])

@@ -6,8 +6,8 @@ import re
 
 from agent_rl.analysis.loops import find_loops
 from agent_rl.config import Config
+from agent_rl.data.skills import FIELDS
 from agent_rl.episode import Action, End, Episode, Message
-from agent_rl.methods.skill_sd.skill import FIELDS
 from agent_rl.schemas import parameters_of, properties_of
 from agent_rl.text import shortened
 

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 from agent_rl import hosts, plugins, seeds, stopping
 from agent_rl.chat import Chat
-from agent_rl.config import SCRATCH, Config
+from agent_rl.config import Config
+from agent_rl.data.skills import FIELDS
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError, unknown
 from agent_rl.methods.skill_sd import builtin, prompts
-from agent_rl.methods.skill_sd.skill import FIELDS
 from agent_rl.model import Architecture, Model
 from agent_rl.rollout.endpoint import Endpoint
 from agent_rl.sampling import Engine, Request
@@ -182,7 +182,7 @@ def _settle(future: Future, fields: Callable[[], Any]) -> None:
             future.set_exception(error)
 
 
-def make_writer(config: Config, load_model: Callable[[str], Model]) -> Writer | None:
+def make_writer(config: Config, load_model: Callable[[], Model]) -> Writer | None:
     name = config.skills.writer
     if name == "none":
         return None
@@ -191,10 +191,7 @@ def make_writer(config: Config, load_model: Callable[[str], Model]) -> Writer | 
     if name == "endpoint":
         return EndpointWriter(config)
     if name == "local":
-        model_name = config.skills.writer_model or config.model.name
-        if model_name == SCRATCH:
-            raise UsageError("A model from scratch cannot write skills. Name another in skills.writer_model.")
-        return LocalWriter(config, load_model(model_name))
+        return LocalWriter(config, load_model())
     if ":" in name:
         return FunctionWriter(plugins.load(name, "skill writer"))
     raise unknown("skills.writer", name, ("builtin", "local", "endpoint", "none", "module:function"))

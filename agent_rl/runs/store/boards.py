@@ -14,13 +14,12 @@ from tensorboardX.record_writer import masked_crc32c
 
 from agent_rl import hosts, seeds
 from agent_rl.config import Config
-from agent_rl.errors import UsageError, missing_extra
-from agent_rl.runs.store import folder
-from agent_rl.runs.store import steering
 from agent_rl.data import storage
+from agent_rl.errors import UsageError, missing_extra
+from agent_rl.runs.store import folder, steering
 
 _PLACE = ("step", "temperature", "trained_steps")
-_LATER_KEYS = ("sft.format",)
+_LATER_KEYS = ("sft.format", "method_kwargs")
 """Config keys that format version 1 did not have."""
 
 
@@ -35,8 +34,9 @@ class MetricWriter:
     tensorboardX's own writer is not used: it appends, and from a thread where a full disk goes unnoticed.
     """
 
-    def __init__(self, workdir: epath.Path, config: Config, logged: Sequence[dict[str, Any]]):
-        self._config, self._wandb = config, None
+    def __init__(self, workdir: epath.Path, config: Config, logged: Sequence[dict[str, Any]], after: int):
+        """`after` is the number of steps before the method's."""
+        self._after, self._wandb = after, None
         self._file = workdir / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.agent_rl"
         self._unwritten: list[bytes] = []
         if not hosts.is_first():
@@ -74,7 +74,7 @@ class MetricWriter:
     def _scalars(self, row: dict[str, Any]) -> tuple[int, dict[str, float]]:
         """The stages follow each other on one axis."""
         early = row["stage"] in ("executor", "base", "warm_start")
-        step = row["step"] + (0 if early else self._config.warm_start.steps)
+        step = row["step"] + (0 if early else self._after)
         section = f"{row['split']}_t{row['temperature']:g}" if "split" in row else row["stage"]
         section += "_executor" * (row["stage"] == "executor")
         return step, {

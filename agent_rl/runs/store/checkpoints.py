@@ -18,9 +18,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from agent_rl import files, hosts
+from agent_rl.data import storage
 from agent_rl.data.runs import stage_order
 from agent_rl.errors import UsageError
-from agent_rl.data import storage
 from agent_rl.versions import RUN_VERSION
 
 BASE = "base"
@@ -235,7 +235,9 @@ class Checkpoints:
             path.rmtree(missing_ok=True)
 
     def _damaged(self, name: CheckpointId | str, cause: str) -> UsageError:
-        earlier = [mark for mark in self.marks() if isinstance(name, CheckpointId) and mark.order < name.order]
+        earlier = [
+            mark for mark in self.marks() if isinstance(name, CheckpointId) and mark.order < name.order
+        ]
         cure = f"Delete that folder to go on from {earlier[-1]}." if earlier else "Restore it from a copy."
         return UsageError(f"The checkpoint {self.folder / str(name)} is damaged ({cause}). {cure}")
 

@@ -10,15 +10,14 @@ from typing import Any
 from etils import epath
 
 from agent_rl import hosts, presets
-from agent_rl.data.runs import EpisodeFile, Row, changes_in, episode_files, is_run
 from agent_rl.config import Config
+from agent_rl.data import storage
 from agent_rl.data.json_stream import read_records
+from agent_rl.data.runs import EpisodeFile, Row, changes_in, episode_files, is_run
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
-from agent_rl.runs.store import locks
-from agent_rl.runs.store import steering
-from agent_rl.data import storage
-from agent_rl.runs.store.checkpoints import Checkpoints, CheckpointId
+from agent_rl.runs.store import locks, steering
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 from agent_rl.versions import RUN_VERSION
 
 LOGS = ("metrics.jsonl", "evals.jsonl")
@@ -116,7 +115,12 @@ class RunFolder:
             raise
 
     def begin(
-        self, tasks: str, dtype: str, resumed: CheckpointId, data: str | None = None, tasks_before: str | None = None
+        self,
+        tasks: str,
+        dtype: str,
+        resumed: CheckpointId,
+        data: str | None = None,
+        tasks_before: str | None = None,
     ) -> None:
         """Records the config, its changes, the digests and the compute type, and drops logs after `resumed`.
 
@@ -177,7 +181,9 @@ class RunFolder:
         if self.config.records.keep_episodes or split == "test":
             self.write(lambda: self._store_episodes(mark, split, episodes))
 
-    def _store_episodes(self, mark: CheckpointId, split: str, episodes: Sequence[tuple[float, Episode]]) -> None:
+    def _store_episodes(
+        self, mark: CheckpointId, split: str, episodes: Sequence[tuple[float, Episode]]
+    ) -> None:
         place = {"stage": mark.stage, "step": mark.step, "split": split}
         rows = ({**place, "temperature": t, **episode.to_record()} for t, episode in episodes)
         replace_log(EpisodeFile(mark.stage, split, mark.step).path(self.path), rows)
@@ -230,7 +236,7 @@ class RunFolder:
     def _tests_again(self, keys: set[str], mark: CheckpointId) -> bool:
         """Whether `mark` ends a stage, and its test has other settings now, or other weights to test."""
         config, used = self.config, self.config.eval
-        ends = {"warm_start": config.warm_start.steps, config.method: config.steps}
+        ends = {"warm_start": config.warm_start.steps, config.stage: config.steps}
         unvalidated = "eval.max_validation_tasks" in keys and not used.max_validation_tasks
         is_tested = mark.step == ends.get(mark.stage, 0) and used.max_test_tasks and used.temperatures
         return bool(is_tested and (keys & steering.TESTING or unvalidated))

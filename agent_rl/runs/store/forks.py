@@ -7,11 +7,11 @@ from typing import Any
 
 from etils import epath
 
-from agent_rl.data.runs import episode_files
 from agent_rl.config import Config
-from agent_rl.runs.store import folder
 from agent_rl.data import storage
-from agent_rl.runs.store.checkpoints import BASE, Checkpoints, CheckpointId
+from agent_rl.data.runs import episode_files
+from agent_rl.runs.store import folder
+from agent_rl.runs.store.checkpoints import BASE, CheckpointId, Checkpoints
 from agent_rl.versions import RUN_VERSION
 
 _COPYING = ".copying"
@@ -63,8 +63,8 @@ def _link_checkpoints(source: Checkpoints, mark: CheckpointId, target: epath.Pat
 def _drop_later_rounds(target: epath.Path, config: Config, mark: CheckpointId) -> None:
     """A later round of decisions was collected by weights that the copy has yet to reach."""
     steps = mark.step
-    if mark.stage == config.method:
-        steps = config.warm_start.steps + mark.step * config.is_supervised
+    if mark.stage == config.stage:
+        steps = config.warm_start.steps + mark.step * (config.method == "decision_sft")
     for number in range(1, config.decision.rounds):
         if number * config.decision.round_steps >= steps:
             (target / "decisions" / f"train-{number + 1}.jsonl").unlink(missing_ok=True)

@@ -9,8 +9,8 @@ import uuid
 import filelock
 from etils import epath
 
-from agent_rl.errors import UsageError
 from agent_rl.data import storage
+from agent_rl.errors import UsageError
 
 RENEW_SECONDS = 5.0
 _MISSED_RENEWALS = 4

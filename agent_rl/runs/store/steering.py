@@ -10,10 +10,10 @@ from typing import Any
 from etils import epath
 
 from agent_rl import presets
-from agent_rl.data.runs import Row
 from agent_rl.config import Config
+from agent_rl.data.runs import Row
 from agent_rl.errors import UsageError
-from agent_rl.runs.store.checkpoints import Checkpoints, CheckpointId
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 
 CARRYING_OUT = (
     "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
@@ -84,6 +84,8 @@ def refusal(cause: str, workdir: epath.Path, old: Config, new: Config) -> UsageE
     keys = {key: value for key, (_, value) in differences(old, new).items()}
     if keys.keys() & {"env.name", "env.harness"}:  # Either flag clears the stored arguments.
         keys["env.kwargs"] = new.env.kwargs
+    if "method" in keys and new.method_kwargs:
+        keys["method_kwargs"] = new.method_kwargs
     other_model = any(key.startswith(("model.name", "model.scratch.")) for key in keys)
     if inherits := not other_model and bool(Checkpoints(workdir).marks()):
         keys = {"model.name": str(workdir)} | ({"warm_start.steps": 0} if old.warm_start.steps else {}) | keys

@@ -1,8 +1,8 @@
 import pytest
 
+from agent_rl.data.skills import Skill
 from agent_rl.envs.sokoban import Sokoban
 from agent_rl.errors import UsageError
-from agent_rl.methods.skill_sd.skill import Skill
 
 CLEAN = "  ####\n###  #\n#@$ .#\n# *  #\n######\n"
 BOARD = "######\n###__#\n#@$_.#\n#_*__#\n######"

@@ -2,21 +2,19 @@
 
 import collections
 import dataclasses
-import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterable
 
+from agent_rl.chat import Chat
 from agent_rl.config import Config
-from agent_rl.methods.decisions import records
+from agent_rl.data import datasets
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
-from agent_rl.rollout.recorded import MALFORMED, UNFINISHED, replies_of, why_masked
 from agent_rl.methods.skill_sd import builtin
-from agent_rl.text import printable, storable
-from agent_rl.data import datasets
 from agent_rl.rollout.environments import Environments
+from agent_rl.rollout.recorded import MALFORMED, UNFINISHED, replies_of, why_masked
+from agent_rl.text import printable, storable
 
 MAX_EPISODES = 1_000_000
 _NAMED_FAULTS = 5
@@ -65,10 +63,19 @@ class Tally:
         return False
 
 
+def has_targets(episode: Episode) -> bool:
+    return not episode.failed and any(turn.tokens for turn in episode.turns)
+
+
+def lost_thoughts(episode: Episode, chat: Chat) -> int:
+    """How many targets of a tokenised episode have reasoning for which the template has no place."""
+    pairs = zip(replies_of(episode), episode.turns, strict=True)
+    thoughtful = [turn for at, turn in pairs if episode.messages[at].get("reasoning_content")]
+    return sum(not chat.transcript().reply(turn.tokens).reasoning for turn in thoughtful if turn.tokens)
+
+
 def read_recorded(config: Config, envs: Environments) -> list[Episode]:
     """The episodes of `sft.data`. Without that there are none, and the environment must have an expert."""
-    if config.method != "sft" and not config.warm_start.steps:
-        return []
     episodes, tally = read_tallied(config, envs)
     if tally.faults:
         named = printable("; ".join(tally.faults[:_NAMED_FAULTS]))
@@ -77,25 +84,10 @@ def read_recorded(config: Config, envs: Environments) -> list[Episode]:
     return episodes
 
 
-def data_digest(config: Config, recorded: list[Episode]) -> str | None:
-    """Changes with what `sft.data` or `decision.data` teaches, and not with how its files are saved."""
-    lines: Iterable[str]
-    if config.decides and config.decision.data:
-        lines = map(records.to_line, records.read(config.decision.data))
-    elif recorded:
-        lines = (json.dumps([episode.messages, episode.tools]) for episode in recorded)
-    else:
-        return None
-    digest = hashlib.sha256()
-    for line in lines:
-        digest.update(line.encode(errors="surrogatepass"))
-    return digest.hexdigest()[:16]
-
-
 def read_tallied(config: Config, envs: Environments) -> tuple[list[Episode], Tally]:
     data, tally = config.sft.data, Tally()
     if not data:
-        if config.steps and not envs.has_expert():
+        if config.method == "sft" and config.steps and not envs.has_expert():
             raise UsageError(
                 "The method sft needs episodes, and the environment has no expert() method. Name a file in "
                 "sft.data, such as one from agent-rl collect."

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 
 from jax.sharding import Mesh
 
@@ -12,12 +13,11 @@ from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.episode import Decision, Episode
 from agent_rl.errors import UsageError
-from agent_rl.learning.speed import Meter
-from agent_rl.methods.decisions import harness, teachers
+from agent_rl.methods.decisions import chooser_policy, teachers
 from agent_rl.methods.decisions.answer_key import AnswerKey
 from agent_rl.methods.decisions.calibration import Calibration
-from agent_rl.methods.decisions.chooser import load_chooser
-from agent_rl.methods.decisions.harness import Cast, ChooserPolicy
+from agent_rl.methods.decisions.chooser import Chooser, stored_calibration
+from agent_rl.methods.decisions.chooser_policy import Cast, ChooserPolicy
 from agent_rl.methods.decisions.knockout import Score
 from agent_rl.methods.decisions.menu import Menu
 from agent_rl.methods.decisions.prompts import Prompts
@@ -27,27 +27,63 @@ from agent_rl.rollout.endpoint import Endpoint
 from agent_rl.rollout.environments import Environments
 from agent_rl.rollout.policies import Job, ModelPolicy, Policy, too_long
 from agent_rl.rollout.remote import EndpointPolicy
-from agent_rl.rollout.scheduler import Clock
-from agent_rl.runs import actor, models
+from agent_rl.rollout.sampler import make_engine
+from agent_rl.runs import models
 
 _RECORDS = (".jsonl", ".json", ".gz")
 
 
-def local_models(config: Config) -> list[str]:
-    """The executor and the teacher, where they are models to load."""
-    names = (config.decision.executor, config.decision.teacher)
-    return [n for n in names if n and n != "scripted" and not _is_endpoint(n) and not n.endswith(_RECORDS)]
+def local_models(config: Config) -> dict[str, str]:
+    """The executor and the teacher, where they are models to load. It also checks the config."""
+    refusals = {
+        "A decision method has a harness of its own. Use env.name, and load_chooser in your agent.": (
+            config.env.harness is not None
+        ),
+        "The gate needs validation tasks. Raise eval.max_validation_tasks, or set decision.threshold.": (
+            not config.eval.max_validation_tasks and config.decision.threshold is None
+        ),
+        "A decision method reads decisions from decision.data, and no episodes from sft.data.": (
+            config.sft.data is not None
+        ),
+    }
+    if message := next(filter(refusals.get, refusals), None):
+        raise UsageError(message)
+    try:
+        re.compile(config.decision.spans or "")
+    except re.error as error:
+        raise UsageError(f"decision.spans is no regular expression: {error}.") from None
+    names = {"executor": config.decision.executor, "option teacher": config.decision.teacher}
+    kinds = {role: n for role, n in names.items() if n and n != "scripted" and not n.endswith(_RECORDS)}
+    return {role: name for role, name in kinds.items() if not _is_endpoint(name)}
 
 
 def _is_endpoint(name: str) -> bool:
     return name.partition(":")[0] == "endpoint"
 
 
-class DecisionRollout:
-    """What must be closed afterwards goes on `stack`."""
+@dataclasses.dataclass(frozen=True)
+class Choosing:
+    """Plays a run's rollouts with a chooser."""
 
-    def __init__(self, config: Config, envs: Environments, mesh: Mesh, stack: contextlib.ExitStack):
-        self.config, self.envs, self._mesh, self._stack = config, envs, mesh, stack
+    rollout: "DecisionRollout"
+    cast: Cast
+
+    def play(self, envs: Environments, jobs: Sequence[Job], spare: bool = False) -> list[Episode]:
+        return self.rollout.play(jobs, self.cast, spare)
+
+
+class DecisionRollout:
+    """`load` gives one of `local_models` by its role. What must be closed afterwards goes on `stack`."""
+
+    def __init__(
+        self,
+        config: Config,
+        envs: Environments,
+        mesh: Mesh,
+        load: Callable[[str], Model],
+        stack: contextlib.ExitStack,
+    ):
+        self.config, self.envs, self._load, self._stack = config, envs, load, stack
         self._openings = envs.largest_openings()
         if any(not start.tools for _, start in self._openings):
             raise UsageError(f"{config.method} chooses among tools, and {config.env.name} offers none.")
@@ -67,7 +103,7 @@ class DecisionRollout:
             described = models.description(name)
             models.check_fit(name, described, config, mesh)
             envs.check_prompts(chat := Chat.load(described, config.model.thinking))
-            self._local = models.load_model(name, models.compute_dtype(config), mesh=mesh), chat
+            self._local = load("executor"), chat
 
     def prompts(self, chat: Chat) -> Prompts:
         """The chooser's prompts. Refuses a model without letters, and a first question past the token cap."""
@@ -86,27 +122,23 @@ class DecisionRollout:
         self,
         jobs: Sequence[Job],
         cast: Cast,
-        meter: Meter | None = None,
         spare: bool = False,
         flawless: bool = False,
     ) -> list[Episode]:
         """Episodes with their costs and rewards. If `flawless`, an answer key stands in for the executor."""
-        config, clock = self.config, Clock()
+        config = self.config
 
         @contextlib.contextmanager
         def policy() -> Iterator[Policy]:
             with self._executing(flawless) as executor:
                 yield ChooserPolicy(executor, self.key, config.decision, cast)
 
-        episodes = self.envs.play(jobs, policy, clock, spare)
+        episodes = self.envs.play(jobs, policy, spare)
         for episode in episodes:
             if not (
                 config.env.reward or episode.failed or (episode.capped and config.rollout.capped == "zero")
             ):
-                episode.reward = harness.reward(episode, config.decision)
-        if meter:
-            meter.seconds["sampling"] += clock.sampling
-            meter.seconds["environments"] += clock.environments
+                episode.reward = chooser_policy.reward(episode, config.decision)
         return episodes
 
     def check_teacher(self) -> None:
@@ -129,7 +161,7 @@ class DecisionRollout:
             return teachers.endpoint_teacher(self._endpoint(name))
         if name.endswith(_RECORDS):
             return teachers.file_teacher(name)
-        chooser = load_chooser(name, models.compute_dtype(self.config), mesh=self._mesh)
+        chooser = Chooser(self._load("option teacher"), name, stored_calibration(name) or Calibration())
         temperature = chooser.calibration.temperature
         return lambda decisions: [x if x is None else x / temperature for x in chooser.score(decisions)]
 
@@ -148,5 +180,5 @@ class DecisionRollout:
             yield self._executor
         elif self._local:
             model, chat = self._local
-            with actor.make_sampler(model, chat, self.config).using(model.variables) as sampler:
+            with make_engine(model, chat.stop_ids, self.config.rollout).using(model.variables) as sampler:
                 yield ModelPolicy(chat, sampler, self.config.rollout)

@@ -3,32 +3,32 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax.sharding import Mesh
 
 from agent_rl import hosts, runtime
 from agent_rl.chat import Chat
 from agent_rl.config import SCRATCH, Config
-from agent_rl.rollout.endpoint import Endpoint
+from agent_rl.data import datasets, storage
 from agent_rl.episode import Episode
 from agent_rl.errors import UsageError
 from agent_rl.model import Model, make_mesh
+from agent_rl.rollout.endpoint import Endpoint
+from agent_rl.rollout.environments import Environments
 from agent_rl.rollout.outages import commonest_failure
 from agent_rl.rollout.policies import ExpertPolicy, Job, Policy
 from agent_rl.rollout.remote import EndpointPolicy
-from agent_rl.runs.store import folder
-from agent_rl.data import storage
-from agent_rl.runs.store.checkpoints import Checkpoints
-from agent_rl.runs import actor
+from agent_rl.rollout.sampler import Sampler
 from agent_rl.runs import models
 from agent_rl.runs.display import Display
-from agent_rl.runs.evaluation import Result, summarized
-from agent_rl.rollout.environments import Environments
+from agent_rl.runs.evaluation import Result, evaluation_jobs, summarized
+from agent_rl.runs.store import folder
+from agent_rl.runs.store.checkpoints import Checkpoints
 from agent_rl.runs.tasks import open_environments
 
 
-class Player:
+class Inference:
     """`policy` is `model`, `expert` or `endpoint`. Nothing is loaded before `envs` and `playing`."""
 
     def __init__(self, policy: str, config: Config, step: str = "best"):
@@ -67,7 +67,7 @@ class Player:
             self.display.playing(split, envs),
         ):
             ready()
-            jobs = actor.evaluation_jobs(envs.tasks[split], self.config.eval.temperatures, self.config)
+            jobs = evaluation_jobs(envs.tasks[split], self.config.eval.temperatures, self.config)
             return summarized(envs, jobs, play(jobs))
 
     @contextlib.contextmanager
@@ -75,8 +75,8 @@ class Player:
         """A function that plays jobs in `envs`."""
         if self.policy == "model":
             envs.check_prompts(chat := self.chat(self.config.model.thinking))
-            model = self.model()
-            yield lambda jobs: actor.play(envs, jobs, model, chat, self.config)
+            sampler = Sampler(dataclasses.replace(self.model(), own_chat=chat), **vars(self.config.rollout))
+            yield functools.partial(sampler.play, envs)
             return
         with contextlib.ExitStack() as stack:
             policy: Policy = ExpertPolicy()
@@ -88,6 +88,11 @@ class Player:
                 env = self.config.env.harness or self.config.env.name
                 raise UsageError(f"{env} has no expert() method. Choose another --policy.")
             yield functools.partial(envs.play, policy=policy)
+
+    def write(self, out: str, episodes: Callable[[], Iterable[Episode]], played: int) -> str:
+        """Writes what `collect` keeps, and says what that was."""
+        datasets.write(out, episodes)
+        return f"Kept {sum(1 for _ in episodes())} of {played} episodes in {out}."
 
     def mesh(self) -> Mesh:
         return make_mesh(**dataclasses.asdict(self.config.mesh))

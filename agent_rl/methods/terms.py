@@ -1,0 +1,24 @@
+"""The config's loss terms, and the keys that only some methods read."""
+
+from agent_rl import plugins
+from agent_rl.config import Config, SkillsConfig
+from agent_rl.losses import LossWeights, Mixture
+
+ON_POLICY = ("grpo.", "losses", "rollout.refills", "optimizer.minibatches", "optimizer.epochs")
+TEACHING = tuple(f"teacher.{key}" for key in ("weight", "term", "model", "sync_every", "acts"))
+SKILLS = tuple(f"skills.{key}" for key in vars(SkillsConfig()) if key not in ("per", "lift_window"))
+
+
+def mixture(config: Config, weights: LossWeights) -> Mixture:
+    """A user's own terms are for sampled tokens, so a supervised loss does not compute them."""
+    extra = () if weights.likelihood else tuple(plugins.load(spec, "loss") for spec in config.losses)
+    grpo = config.grpo
+    return Mixture(
+        weights,
+        grpo.objective,
+        grpo.clip_low,
+        grpo.clip_high,
+        grpo.importance_cap,
+        config.teacher.term,
+        extra,
+    )
