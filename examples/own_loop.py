@@ -26,12 +26,10 @@ class Recall:
 
 
 def loss(tokens: losses.Tokens):
-    """The second term rewards entropy, so that the agent keeps trying every colour."""
-    surprise = losses.reverse_kl(tokens.logp, tokens.old_logp, 0 * tokens.old_logp - 6)
-    return losses.clipped_policy_gradient(tokens.logp, tokens.old_logp, tokens.advantage) + 0.02 * surprise
+    return losses.clipped_policy_gradient(tokens.logp, tokens.old_logp, tokens.advantage)
 
 
-def main(steps: int = 60) -> None:
+def main(steps: int = 30) -> None:
     tasks = [Task(colour, {"colour": colour}) for colour in COLOURS]
     texts = [*COLOURS, *(f"remember {colour}" for colour in COLOURS), "which colour?"]
     model = agent_rl.new_model(texts, width=64, mlp_width=128, layers=2)
