@@ -42,5 +42,5 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]  # The first is the frame that caught it.
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
     place = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
-    notes = "".join(f". {note}" for note in getattr(error, "__notes__", ()))
+    notes = "".join(f". {note}" for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK" not in note)
     return storable(f"{type(error).__name__}: {str(error)[:_MAX_MESSAGE_CHARS]}{place}{notes}")

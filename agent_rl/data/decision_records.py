@@ -11,10 +11,10 @@ from etils import epath
 from agent_rl.data import records
 from agent_rl.episode import Actor, Decision
 from agent_rl.errors import UsageError
-from agent_rl.methods.decisions.menu import WHICH_TOOL, spelled
 from agent_rl.text import storable
 from agent_rl.versions import check_version, stamped
 
+WHICH_TOOL = "Which tool?"
 MAX_DECISIONS = 1_000_000
 _ROUNDING = 0.02
 """How far from 1 probabilities may sum. People round them."""
@@ -23,6 +23,13 @@ _WORDS: dict[str, dict[str, Any]] = {
     "actor": {word: word for word in typing.get_args(Actor)},
     "after_mistake": {"true": True, "false": False, "1": True, "0": False},
 }
+
+
+def spelled(value: Any) -> str:
+    """A value as an option shows it."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
 
 
 def to_line(decision: Decision) -> str:

@@ -36,7 +36,7 @@ def load_method(config: Config) -> Method:
         try:
             result = jax.eval_shape(lambda tokens, loss=loss: loss(tokens), tokens)
         except Exception as error:
-            cure = " Name each extra signal in the method's signals." * isinstance(error, KeyError)
+            cure = ". Name each extra signal in the method's signals." * isinstance(error, KeyError)
             raise UsageError(f"The {what} raised {describe(error)}{cure}") from error
         if getattr(result, "shape", None) != values.shape:
             raise UsageError(f"The {what} must return one value for each token, shaped like its logp.")

@@ -13,12 +13,13 @@ from jax.sharding import Mesh
 from agent_rl import stopping
 from agent_rl.chat import Chat
 from agent_rl.data import decision_records, storage
+from agent_rl.data.decision_records import WHICH_TOOL
 from agent_rl.episode import Decision, Message, Tool, plain_message
 from agent_rl.errors import UsageError
 from agent_rl.learning import options
 from agent_rl.methods.decisions.calibration import Calibration
 from agent_rl.methods.decisions.knockout import knockout
-from agent_rl.methods.decisions.menu import WHICH_TOOL, state_text
+from agent_rl.methods.decisions.menu import state_text
 from agent_rl.methods.decisions.prompts import Prompts
 from agent_rl.model import Model
 from agent_rl.runs import models

@@ -2,16 +2,14 @@
 
 import dataclasses
 import enum
-import json
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from agent_rl.config import DecisionConfig
+from agent_rl.data.decision_records import WHICH_TOOL, spelled
 from agent_rl.episode import Action, Message, Tool, ToolCall
 from agent_rl.schemas import members, parameters_of, properties_of
-
-WHICH_TOOL = "Which tool?"
 
 _SPANS = (
     r'"[^"\n]{0,80}"(?=\s?:)|"([^"\n]{1,80})"',  # Quoted text, but no JSON keys.
@@ -66,13 +64,6 @@ class Question:
         if (value := call.arguments.get(str(self.argument))) is None and self.option(Special.OMIT):
             return self.option(Special.OMIT)
         return self.option(value) or self.option(Special.OTHER)
-
-
-def spelled(value: Any) -> str:
-    """A value as an option shows it."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
 
 
 def topic(question: str) -> str:

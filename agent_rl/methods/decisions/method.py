@@ -11,6 +11,7 @@ from agent_rl import Batch, Decision, Episode, Method, Model, Task, Turn, UsageE
 from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.data import decision_records
+from agent_rl.data.decision_records import WHICH_TOOL
 from agent_rl.losses import LossWeights, Mixture
 from agent_rl.methods import terms
 from agent_rl.methods.decisions.batch import options_of, with_reference, with_sampler_logp, within_letters
@@ -18,7 +19,6 @@ from agent_rl.methods.decisions.calibration import Calibration
 from agent_rl.methods.decisions.chooser import Scorer
 from agent_rl.methods.decisions.chooser_policy import Cast, shuffled
 from agent_rl.methods.decisions.evaluation import Examination
-from agent_rl.methods.decisions.menu import WHICH_TOOL
 from agent_rl.methods.decisions.mistakes import by_episode
 from agent_rl.methods.decisions.prompts import Prompts, option_text, vocabulary_texts
 from agent_rl.methods.decisions.rollout import Choosing, DecisionRollout, local_models
