@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.sampling.cache import Blocks, Reader, Table
 from agent_rl.sampling.pages import Context
 from agent_rl.sampling.programs import Chunk, Rows
@@ -39,6 +40,7 @@ class Row:
     group: int
     fed: list[int]
     """The prompt's last token, then the sampled ones."""
+    cutoffs: Cutoffs = NO_CUTOFFS
     logprobs: list[float] = dataclasses.field(default_factory=list)
 
 
@@ -94,6 +96,7 @@ def next_chunk(queues: Sequence[collections.deque[Span]], sizes: Sequence[int], 
 def next_rows(replicas: Sequence[Sequence[Row]], count: int, steps: int, entries: int) -> Rows:
     """The arrays for up to `steps` more tokens of each row, padded to `count` rows a replica."""
     rows = empty_rows(len(replicas), count, steps, entries)
+    cutoffs = np.full((len(replicas), count, 3), NO_CUTOFFS, np.float32)
     for replica, members in enumerate(replicas):
         for index, row in enumerate(members):
             at, done = (replica, index), len(row.logprobs)
@@ -102,8 +105,9 @@ def next_rows(replicas: Sequence[Sequence[Row]], count: int, steps: int, entries
             rows.budget[at], rows.temperature[at] = len(uniforms), row.temperature
             rows.slots[at][: len(uniforms)] = row.slots[position : position + steps]
             rows.uniforms[at][: len(uniforms)] = uniforms
+            cutoffs[at] = row.cutoffs
         _share(rows, replica, members)
-    return rows
+    return rows if (cutoffs == NO_CUTOFFS).all() else rows._replace(cutoffs=cutoffs)  # type: ignore
 
 
 def _share(rows: Rows, replica: int, members: Sequence[Row]) -> None:

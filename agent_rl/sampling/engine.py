@@ -18,6 +18,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.errors import UsageError
 from agent_rl.model import BATCH, Architecture
 from agent_rl.sampling import batches, memory, programs
@@ -44,6 +45,7 @@ class Request:
     """Requests of one group go to one replica, where they share their prompt."""
     stopped: Callable[[Sequence[int]], bool] | None = None
     """Whether these sampled ids hold a stop string."""
+    cutoffs: Cutoffs = NO_CUTOFFS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,7 +198,15 @@ class Engine:
                 queues[replica].append(batches.Span(context, slots, cached))
                 self.computed_tokens += len(ids) - cached
             uniforms = np.random.default_rng(request.seed).random((request.max_tokens, 2), np.float32)
-            row = batches.Row(context, slots, uniforms, request.temperature, request.group, [request.ids[-1]])
+            row = batches.Row(
+                context,
+                slots,
+                uniforms,
+                request.temperature,
+                request.group,
+                [request.ids[-1]],
+                request.cutoffs,
+            )
             self._running[replica].append((request, future, row))
         return queues
 

@@ -10,6 +10,7 @@ import scipy.stats
 from agent_rl.learning import packing, scoring
 from agent_rl.learning.speed import Meter
 from agent_rl.sampling import Engine, Request, batches, programs
+from agent_rl.sampling.draws import choose
 from agent_rl.sampling.engine import decode_rows
 from agent_rl.sampling.pages import Pages
 from agent_rl.sampling.weights import host_mesh
@@ -136,7 +137,7 @@ def test_tokens_are_drawn_with_their_probabilities():
     logits = np.full(600, -np.inf, np.float32)
     likely = [0, 3, 255, 256, 400, 599]
     logits[likely] = rng.normal(size=6)
-    tokens, logprobs = programs.choose(
+    tokens, logprobs = choose(
         jnp.tile(logits, (draws, 1)), jnp.full(draws, 0.7), rng.random((draws, 2), np.float32)
     )
     expected = scipy.special.softmax(np.float64(logits) / 0.7)
