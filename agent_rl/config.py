@@ -267,6 +267,9 @@ class EvalConfig:
     max_test_tasks: int = key(128, "Test tasks to use, at most; 0 switches it off.", least=0)
     temperatures: tuple[float, ...] = key((0.7, 0.0), "Temperatures of the test.", least=0)
     samples: int = key(1, "Episodes for each task at temperatures above 0.", least=1)
+    top_k: int = key(0, "Draw from so many of the likeliest tokens; 0 keeps all.", least=0, below=2**31)
+    top_p: float = key(1.0, "Draw from the likeliest tokens that hold this probability.", above=0, most=1)
+    min_p: float = key(0.0, "Draw no token below this share of the largest probability.", least=0, most=1)
 
 
 @dataclasses.dataclass(frozen=True)

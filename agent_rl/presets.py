@@ -85,10 +85,10 @@ def resolve(source: Any, overrides: Sequence[str] = ()) -> Config:
         else:
             values[name] = _parse(text, fields[name].type) if name in fields else text
     for name in sorted(values.keys() - fields.keys()):
-        if name.rpartition(".")[2] in ("top_p", "top_k"):
+        if (leaf := name.rpartition(".")[2]) in ("top_p", "top_k", "min_p"):
             raise UsageError(
                 f"{name} is not supported: a cut distribution would bias the probability ratios. "
-                "Lower rollout.temperature instead."
+                f"Lower rollout.temperature instead, or set eval.{leaf} for evaluation."
             )
         same_leaf = [known for known in fields if known.endswith("." + name.rpartition(".")[2])]
         raise unknown("config key", name, same_leaf or fields)
@@ -250,6 +250,9 @@ def _check_together(config: Config) -> None:
         ),
         "The gate needs validation tasks. Raise eval.max_validation_tasks, or set decision.threshold.": (
             config.decides and not config.eval.max_validation_tasks and config.decision.threshold is None
+        ),
+        "A decision model draws from all of its options. Unset eval.top_k, eval.top_p and eval.min_p.": (
+            config.decides and (config.eval.top_k, config.eval.top_p, config.eval.min_p) != (0, 1, 0)
         ),
         "A decision method reads decisions from decision.data, and no episodes from sft.data.": (
             config.decides and config.sft.data is not None

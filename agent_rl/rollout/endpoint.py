@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agent_rl.config import EndpointConfig
+from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.data.logs.chat import to_episode
 from agent_rl.episode import Action, Message, Tool
 from agent_rl.errors import UsageError, missing_extra
@@ -96,6 +97,7 @@ class Endpoint:
         *,
         max_tokens: int,
         temperature: float,
+        cutoffs: Cutoffs = NO_CUTOFFS,
         seed: int = 0,
         tools: Sequence[Tool] = (),
         stop: Sequence[str] = (),
@@ -115,7 +117,8 @@ class Endpoint:
         if "reasoning_effort" in variables:
             request["reasoning_effort"] = variables.pop("reasoning_effort")
         request |= {"chat_template_kwargs": variables} if variables else {}
-        return asyncio.run_coroutine_threadsafe(self._complete(request | _PLAIN_SAMPLING), self._loop)
+        request |= _PLAIN_SAMPLING | cutoffs._asdict() | {"top_k": cutoffs.top_k or -1}
+        return asyncio.run_coroutine_threadsafe(self._complete(request), self._loop)
 
     def check(self) -> None:
         """A wrong address, key or model shows after one request, and not after those of every episode."""
@@ -157,6 +160,8 @@ class Endpoint:
 
         config = self._config
         sent = {new: value for key, value in request.items() if (new := spellings.get(key, key))}
+        # Without a cutoff that was asked for, the results would be those of other settings.
+        sent |= {key: request[key] for key, plain in _PLAIN_SAMPLING.items() if request[key] != plain}
         extra = {key: value for key, value in sent.items() if key in (*_EXTENSIONS, "chat_template_kwargs")}
         known = {key: value for key, value in sent.items() if key not in extra}
         try:
@@ -216,11 +221,10 @@ def _respelled(sent: Mapping[str, Any], complaint: str) -> dict[str, str | None]
         return {}
     if "max_tokens" in sent and "max_completion_tokens" in complaint:
         return {"max_tokens": "max_completion_tokens"}
-    named = [
-        name for name in ("seed", *_PLAIN_SAMPLING) if name in sent and re.search(rf"\b{name}\b", complaint)
-    ]
+    spare = [name for name in sent if name == "seed" or (name, sent[name]) in _PLAIN_SAMPLING.items()]
+    named = [name for name in spare if re.search(rf"\b{name}\b", complaint)]
     if not named and _UNKNOWN_FIELD.search(complaint):
-        named = [name for name in _EXTENSIONS if name in sent]
+        named = [name for name in _EXTENSIONS if name in spare]
     return dict.fromkeys(named)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from agent_rl import seeds
 from agent_rl.chat import Chat, Transcript
 from agent_rl.config import RolloutConfig
+from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.envs.faults import ContractError
 from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, Episode, Message, Task, Tool, ToolCall, Turn
@@ -30,6 +31,8 @@ class Job:
     """Episodes of one group stay on one host and one replica, where they share their prompt."""
     hint: str = ""
     """Text that the acting model sees before the prompt."""
+    cutoffs: Cutoffs = NO_CUTOFFS
+    """Only for episodes that are not trained on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,6 +166,7 @@ class ModelAgent(Agent):
             seed,
             job.group,
             stopped if stop or watch else None,
+            job.cutoffs if job.temperature else NO_CUTOFFS,
         )
         sample = yield self._policy.sampler.submit(request)
         self._transcript, self._ids, self._turns = transcript, self._ids + sample.ids, self._turns + 1

@@ -35,6 +35,7 @@ class _EndpointAgent(Agent):
                 messages,
                 max_tokens=reply_limit(asked, config),
                 temperature=self._job.temperature,
+                cutoffs=self._job.cutoffs,
                 seed=seeds.derive(self._job.seed, self._turns),
                 tools=asked.tools if asked else self._tools,
                 stop=[*config.stop, *(asked.stop if asked else ())],

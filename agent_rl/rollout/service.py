@@ -43,8 +43,8 @@ class Service:
         self._groups, self._numbers = itertools.count(), itertools.count()
 
     def submit(self, call: Call) -> None:
-        if call.request.other_sampling:
-            call.send(unsupported(call.request.other_sampling[0], "Only temperature shapes the sampling."))
+        if call.request.penalties:
+            call.send(unsupported(call.request.penalties[0], "The sampler has no penalties."))
         elif self._calls.qsize() + call.request.samples > MAX_WAITING:
             call.send(ApiError(f"{MAX_WAITING} requests are waiting. Try later.", 429, "rate_limit_exceeded"))
         else:
@@ -107,7 +107,9 @@ class Service:
 
         seed = secrets.randbits(63) if request.seed is None else request.seed
         seed = seeds.derive(seed, "sample", sample.index) if sample.index else seed
-        job = Job(Task(""), seed=seed, temperature=request.temperature, group=sample.group)
+        job = Job(
+            Task(""), seed=seed, temperature=request.temperature, group=sample.group, cutoffs=request.cutoffs
+        )
         asked = dataclasses.replace(as_asked(request), watch=watch)
         with contextlib.closing(ModelAgent(policy, job, request.tools, conversations)) as agent:
             acted = yield from drawn(agent, request.messages, asked)

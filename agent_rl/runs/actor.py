@@ -8,6 +8,7 @@ import jax
 from agent_rl import seeds
 from agent_rl.chat import Chat
 from agent_rl.config import Config
+from agent_rl.cutoffs import Cutoffs
 from agent_rl.episode import Episode, Task
 from agent_rl.model import Model
 from agent_rl.rollout.environments import Environments
@@ -58,9 +59,10 @@ def play(
 
 def evaluation_jobs(tasks: Sequence[Task], temperatures: Sequence[float], config: Config) -> list[Job]:
     """Every stage and every arm of one seed draws the same random numbers, which pairs their results."""
+    cutoffs = Cutoffs(config.eval.top_k, config.eval.top_p, config.eval.min_p)
     return [
-        Job(task, sibling, seeds.derive(config.seed, "evaluation", task.id, sibling), temperature, group)
+        Job(task, n, seeds.derive(config.seed, "evaluation", task.id, n), temperature, group, cutoffs=cutoffs)
         for group, task in enumerate(tasks)
         for temperature in dict.fromkeys(temperatures)
-        for sibling in range(config.eval.samples if temperature else 1)
+        for n in range(config.eval.samples if temperature else 1)
     ]

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from agent_rl.cutoffs import Cutoffs
 from agent_rl.episode import Message, Tool, plain_message
 from agent_rl.errors import UsageError
 from agent_rl.schemas import plain_tool
@@ -23,12 +24,12 @@ OPENAI_LABELS = (
     "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
 )  # fmt: skip
 
-_NEUTRAL_SAMPLING = {"top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
+_PENALTIES = ("frequency_penalty", "presence_penalty")
 _COMMON = (
     "model", "tools", "tool_choice", "temperature", "seed", "stream", "chat_template_kwargs",
-    *_NEUTRAL_SAMPLING,
+    *Cutoffs._fields, *_PENALTIES,
 )  # fmt: skip
-_COMMON_NEUTRAL = {"top_k": [-1, 0], "min_p": [0], "repetition_penalty": [1]}
+_COMMON_NEUTRAL = {"repetition_penalty": [1]}
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -121,10 +122,22 @@ class Fields:
             template={**template, **self.read("chat_template_kwargs", (dict,), "an object", {})},
             temperature=float(temperature),
             seed=self.read("seed", (int,), "a whole number"),
-            other_sampling=tuple(k for k, v in _NEUTRAL_SAMPLING.items() if self.values.get(k, v) != v),
+            cutoffs=self._cutoffs(),
+            penalties=tuple(name for name in _PENALTIES if self.values.get(name, 0) != 0),
             stream=self.flag("stream"),
             **own,
         )
+
+    def _cutoffs(self) -> Cutoffs:
+        """Clients switch top-k off with -1 or 0, and some write every number as a float."""
+        top_k = self.read(
+            "top_k", (int, float), "a whole number from -1 up", 0, lambda k: -1 <= k < 2**31 and k % 1 == 0
+        )
+        top_p, min_p = (
+            self.read(name, (int, float), "from 0 to 1", default, lambda share: 0 <= share <= 1)
+            for name, default in (("top_p", 1), ("min_p", 0))
+        )
+        return Cutoffs(max(0, int(top_k)), float(top_p), float(min_p))
 
 
 @functools.cache

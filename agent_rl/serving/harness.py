@@ -137,7 +137,11 @@ class Relay:
         request = call.request
         if request.samples > 1 or request.logprobs:
             raise unsupported("n" if request.samples > 1 else "logprobs", "Only `agent-rl serve` takes it.")
-        for name in request.other_sampling:
+        top_k, top_p, min_p = request.cutoffs
+        if top_k or min_p:
+            cure = "In an episode the config decides how to sample. Leave it out."
+            raise unsupported("top_k" if top_k else "min_p", cure)
+        for name in request.penalties + ("top_p",) * (top_p < 1):  # Frameworks send these unasked.
             warn_unmet(name, "in an episode the config decides how to sample")
         with self._lock:
             call.send(_OVER) if self._closed else self._events.put(call)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.episode import Action, Message, Tool
 
 MAX_REQUEST_BYTES = 4 * 2**20
@@ -64,8 +65,9 @@ class ChatRequest:
     logprobs: bool = False
     temperature: float = dataclasses.field(default=1.0, compare=False)
     seed: int | None = dataclasses.field(default=None, compare=False)
-    other_sampling: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    """The parameters that ask for more than a temperature, which the sampler does not have."""
+    cutoffs: Cutoffs = dataclasses.field(default=NO_CUTOFFS, compare=False)
+    penalties: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    """The names of those that it asks for. The sampler has none."""
     stream: bool = dataclasses.field(default=False, compare=False)
 
 

@@ -111,7 +111,7 @@ def test_refusals_have_anthropics_shape(serve):
         ({"output_config": {"format": {"type": "json_schema", "schema": {}}}}, "output_config.format"),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "Thinking cannot be turned on"),
         ({"tool_choice": {"type": "tool", "name": "absent"}}, "not in tools"),
-        ({"extra_body": {"top_k": 5}}, "top_k"),
+        ({"extra_body": {"top_k": -5}}, "top_k"),
         ({"messages": [{"role": "user", "content": "?" * 300}]}, "prompt is too long"),
     ]:
         with pytest.raises(anthropic.BadRequestError, match=cause) as raised:

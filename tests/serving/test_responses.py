@@ -99,7 +99,7 @@ def test_refusals_name_the_parameter(serve):
         ({"truncation": "auto"}, "truncation"),
         ({"background": True}, "background"),
         ({"conversation": "a"}, "conversation"),
-        ({"top_p": 0.5}, "top_p"),
+        ({"top_p": 1.5}, "top_p"),
     ]:
         with pytest.raises(openai.BadRequestError) as raised:
             client.responses.create(**{"model": "any", "input": "hi"} | change)

@@ -20,7 +20,7 @@ from agent_rl.runs.store import steering
 from agent_rl.data import storage
 
 _PLACE = ("step", "temperature", "trained_steps")
-_LATER_KEYS = ("sft.format",)
+_LATER_KEYS = ("sft.format", "eval.top_k", "eval.top_p", "eval.min_p")
 """Config keys that format version 1 did not have."""
 
 

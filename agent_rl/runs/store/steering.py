@@ -32,8 +32,9 @@ _CAPS = {
     "rollout.max_turns", "rollout.max_tokens", "rollout.max_reply_tokens", "rollout.max_observation_chars",
     "rollout.capped",
 }  # fmt: skip
-VALIDATING = _CAPS | {"eval.max_validation_tasks", "eval.validation_temperature"}
-TESTING = _CAPS | {"eval.max_test_tasks", "eval.temperatures", "eval.samples"}
+_CUTOFFS = {"eval.top_k", "eval.top_p", "eval.min_p"}
+VALIDATING = _CAPS | _CUTOFFS | {"eval.max_validation_tasks", "eval.validation_temperature"}
+TESTING = _CAPS | _CUTOFFS | {"eval.max_test_tasks", "eval.temperatures", "eval.samples"}
 """Scores from before and after a change of one of these do not compare."""
 
 
