@@ -39,6 +39,9 @@ class ModelConfig:
         "begun keeps its own.",
     )
     thinking: bool | None = key(None, "The chat template's `enable_thinking`; unset leaves its default.")
+    tool_syntax: Literal["auto", "json_list"] = key(
+        "auto", "How calls are written. `auto` follows the chat template; SmolLM2-1.7B knows `json_list`."
+    )
     lora_rank: int = key(0, "Train an adapter of this rank over frozen weights; 0 trains all.", least=0)
     lora_alpha: float = key(32.0, "The adapter's output is scaled by `lora_alpha / lora_rank`.", above=0)
     remat: Literal["full", "products", "none"] = key(

@@ -21,6 +21,14 @@ REFUSED = "refused/"
 """With a parameter's name after it, the metric that counts a harness's requests that were refused for it."""
 
 
+def refuse_media(message: Message) -> None:
+    """Only the text side of a model is loaded. Ollama puts images under a key of their own."""
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    kinds = [part.get("type") for part in parts if isinstance(part, dict) and part.get("text") is None]
+    if kind := "image" if message.get("images") else next(filter(None, kinds), None):
+        raise UsageError(f"A message's content must be text, but it holds {kind!r:.40}. Leave that out.")
+
+
 def plain_message(message: Any) -> Message:
     """A message from outside with only the fields that a model sees, and its content as one text."""
     roles = ("system", "developer", "user", "assistant", "tool")
@@ -32,6 +40,7 @@ def plain_message(message: Any) -> Message:
         message = {**message, "tool_calls": [{"function": message["function_call"]}]}
     if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
         message = {**message, "reasoning_content": message["reasoning"]}  # vLLM's name for it.
+    refuse_media(message)
     content = message.get("content") or message.get("refusal") or ""
     try:
         parts = [content] if isinstance(content, str) else [part["text"] for part in content]

@@ -36,7 +36,7 @@ _FILES = (
 class Chat:
     """Turns a model's conversations into token ids and back. Make one with `load`."""
 
-    def __init__(self, files: Mapping[str, str], thinking: bool | None):
+    def __init__(self, files: Mapping[str, str], thinking: bool | None, tool_syntax: str):
         self._files = files
         settings = {**_json(files, "special_tokens_map.json"), **_json(files, "tokenizer_config.json")}
         tokenizer = _tokenizer(files, settings)
@@ -49,10 +49,10 @@ class Chat:
         if thinking is not None:
             variables["enable_thinking"] = thinking
         self._codec = Codec(tokenizer, "".join(sources.values()))
-        self._template = Template(sources, variables, self._codec)
+        self._template = Template(sources, variables, self._codec, tool_syntax)
         self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._make_variant)
 
-        stops: list[Any] = [self._codec.controls[self._template.end]]
+        stops: list[Any] = [self._codec.controls[end] for end in self._template.ends]
         config = _json(files, "config.json")
         for source in (_json(files, "generation_config.json"), config, config.get("text_config") or {}):
             eos = source.get("eos_token_id")
@@ -64,11 +64,12 @@ class Chat:
         """Every id that ends a reply. The template's end-of-turn marker comes first."""
 
     @classmethod
-    def load(cls, folder: epath.PathLike, thinking: bool | None = None) -> "Chat":
-        """Reads a folder. `thinking` is the template's `enable_thinking`; None keeps its default."""
+    def load(cls, folder: epath.PathLike, thinking: bool | None = None, tool_syntax: str = "auto") -> "Chat":
+        """Reads a folder. The arguments mean what `model.thinking` and `model.tool_syntax` do."""
         paths = {name: epath.Path(folder) / name for name in _FILES}
         try:
-            return cls({name: _read(path) for name, path in paths.items() if path.exists()}, thinking)
+            files = {name: _read(path) for name, path in paths.items() if path.exists()}
+            return cls(files, thinking, tool_syntax)
         except UsageError as error:
             raise UsageError(f"{folder}: {error}") from error
         except (TypeError, ValueError, KeyError, AttributeError) as error:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Syntax, find, plain_json
+from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Listed, find, plain_json
 from agent_rl.chat.messages import shown_tools, text_of
 from agent_rl.episode import Action, Message, Tool, ToolCall
 from agent_rl.schemas import members, parameters_of, properties_of
@@ -19,13 +19,12 @@ _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _TYPE_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "object": "dict"}
 
 
-class Compact(Syntax):
+class Compact(Listed):
     """`find_order("Ann")` or `refund(order=7, notify=true)`, one call to a line."""
 
     opening = re.compile(r"^[ \t]*(\w[\w.-]*)\(", re.MULTILINE)
 
     def listing(self) -> str:
-        """The tools, for the system message."""
         lines = ["Tools:"]
         for function in self._functions:
             line = f"{function['name']}({_fields(parameters_of(function))})"

@@ -1,8 +1,10 @@
 """Reshapes OpenAI-style messages for templates that take fewer forms."""
 
+import hashlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from agent_rl.episode import Message, Tool
+from agent_rl.episode import Message, Tool, ToolCall, refuse_media
 from agent_rl.errors import UsageError, unknown
 from agent_rl.schemas import plain_tool
 
@@ -18,6 +20,7 @@ def role_of(message: Message) -> str:
 
 def text_of(message: Message) -> str:
     """A message's content, which may be missing, a text, or a list of text parts."""
+    refuse_media(message)
     content = message.get("content")
     if content is None or isinstance(content, str):
         return content or ""
@@ -78,3 +81,26 @@ def alternating(messages: Sequence[Message], system: bool, empty_reply: str) -> 
             shaped.append({"role": "assistant", "content": empty_reply})
         shaped.append({**message, "role": role})
     return shaped
+
+
+def with_texts_first(rendered: str, messages: Sequence[Message], opening: str) -> str:
+    """Puts each message's text before its first call. `rendered` lacks it. Calls start with `opening`."""
+    texts: list[str] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            texts += [message["content"].strip(), *[""] * (len(calls) - 1)]
+        else:
+            texts += [""] * message["content"].count(opening)
+    head, *parts = rendered.rsplit(opening, len(texts))
+    return head + "".join(text + opening + part for text, part in zip(texts, parts, strict=True))
+
+
+def plain_call_id(given: str | None) -> str:
+    """Mistral's templates, the ones that print ids, demand nine letters or digits."""
+    if given and len(given) == 9 and given.isalnum():
+        return given
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+
+def native_call(call: ToolCall, call_id: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

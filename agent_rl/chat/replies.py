@@ -4,23 +4,28 @@ import bisect
 import re
 from collections.abc import Sequence
 
-from agent_rl.chat.calls import Hermes, Llama, MistralArgs, MistralList, Syntax
+from agent_rl.chat.calls import Syntax
 from agent_rl.chat.compact import Compact
+from agent_rl.chat.gemma_calls import Gemma
+from agent_rl.chat.json_calls import Hermes, JsonList, Llama, MistralArgs, MistralList
 from agent_rl.chat.xml_calls import Xml
 from agent_rl.episode import Action, Tool, ToolCall
 
-THOUGHT_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
-NATIVE: Sequence[type[Syntax]] = (Hermes, Xml, MistralList, MistralArgs, Llama)
+THOUGHT_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+NATIVE: Sequence[type[Syntax]] = (Hermes, Xml, MistralList, MistralArgs, Llama, Gemma)
 """The syntaxes that a chat template may write."""
 
 _TAGGED: dict[str, type[Syntax]] = {
     r"<tool_call>\s*<function=": Xml,
+    r"<tool_call>\s*\[": JsonList,
     r"<tool_call>": Hermes,
+    r"<\|tool_call>": Gemma,
     r"\[TOOL_CALLS\]\s*\[": MistralList,
     r"\[TOOL_CALLS\]": MistralArgs,
     r"<\|python_tag\|>": Llama,
 }
 _TAG = re.compile("(?<!`)(?:" + "|".join(f"({tag})" for tag in _TAGGED) + ")")
+_TAG_STARTS = ("<tool_call>", "<|tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 _FENCE = re.compile(r"^[ \t]*```", re.MULTILINE)
 
 _Parsed = tuple[str, tuple[ToolCall, ...]]
@@ -66,7 +71,7 @@ def _opened_in_prompt(text: str, opening: str, tools: Sequence[Tool]) -> bool:
 
 
 def _calls(text: str, tools: Sequence[Tool]) -> _Parsed:
-    starts = [text.find(tag) for tag in ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>") if tag in text]
+    starts = [text.find(tag) for tag in _TAG_STARTS if tag in text]
     if starts and (tag := _TAG.search(text, min(starts))):
         syntax = list(_TAGGED.values())[tag.groups().index(tag[0])]
         return syntax(tools).parse(

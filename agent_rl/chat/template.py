@@ -1,8 +1,7 @@
 """A model's chat template. What it can do is found by rendering probes, never from the model's name."""
 
 import datetime
-import hashlib
-import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,18 @@ import jinja2
 from agent_rl.chat import calls, replies
 from agent_rl.chat.codec import Codec
 from agent_rl.chat.compact import Compact
-from agent_rl.chat.messages import alternating, results_as_user, role_of, text_of, with_listing
+from agent_rl.chat.json_calls import JsonList
+from agent_rl.chat.messages import (
+    alternating,
+    native_call,
+    plain_call_id,
+    results_as_user,
+    role_of,
+    text_of,
+    with_listing,
+    with_texts_first,
+)
+from agent_rl.chat.thoughts import Thoughts
 from agent_rl.episode import Action, Message, Tool, ToolCall
 from agent_rl.errors import UsageError
 
@@ -30,10 +40,15 @@ _OWN_VARIABLES = (
     "continue_final_message", "return_assistant_tokens_mask", "raise_exception", "strftime_now",
 )  # fmt: skip
 
+_LISTED: dict[str, type[calls.Syntax]] = {"auto": Compact, "json_list": JsonList}
+"""By `model.tool_syntax`."""
+
 _PROBE = "Zq7probe"
 _SYSTEM = {"role": "system", "content": _PROBE}
 _USER = {"role": "user", "content": "Hi"}
 _CALL = ToolCall("zq7tool", {"key": "value"})
+_CALLER = {"role": "assistant", "content": "", "tool_calls": [native_call(_CALL, plain_call_id(None))]}
+_RESULT = {"role": "tool", "content": "Done", "tool_call_id": plain_call_id(None)}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": _CALL.name, "description": "A.", "parameters": _SCHEMA}}
 
@@ -41,35 +56,44 @@ _TOOL = {"type": "function", "function": {"name": _CALL.name, "description": "A.
 class Template:
     """Renders messages as escaped text for `Codec.encode`. `sources` has a `default` template."""
 
-    def __init__(self, sources: Mapping[str, str], variables: Mapping[str, Any], codec: Codec):
+    def __init__(
+        self, sources: Mapping[str, str], variables: Mapping[str, Any], codec: Codec, tool_syntax: str
+    ):
         self._sources = {name: _FIXED_CLOCK + source for name, source in sources.items()}
-        self._variables, self._codec = variables, codec
+        self._variables, self._codec, self._tool_syntax = variables, codec, tool_syntax
         self._prompt = self._render([_USER])
-        tags = (pair for pair in replies.THOUGHT_TAGS.items() if pair[1] in sources["default"])
-        self._think, self._end_think = next(tags, ("", ""))
-        self._opens_thought = bool(self._think) and self._prompt.rstrip().endswith(self._think)
+        self.thoughts = Thoughts(sources["default"])
+        self._opens_thought = self.thoughts.opened_by(self._prompt)
         self._check_thinking(variables.get("enable_thinking"))
-        self.end = self._find_end()
-        """The control token that ends an assistant's turn."""
+        self._end = self._find_end()
         self._has_system = _PROBE in self._try([_SYSTEM, _USER])
         self._alternates = not (self._has_system and self._try([_USER, _USER]))
         self._empty_reply = "" if self._try([_USER, {"role": "assistant", "content": ""}, _USER]) else " "
-        self._native = self._find_syntax()
+        self._native = self._find_syntax() if tool_syntax == "auto" else None
+        self.ends = tuple(filter(codec.controls.__contains__, (self._end, self.syntax(()).opens_results)))
+        """The control tokens that end a reply. The first ends an assistant's turn."""
+        self._ends = re.compile(f"({'|'.join(map(re.escape, self.ends))}|\\Z)")
+        # Mistral's templates of 2024 drop the system message once a tool has answered.
+        self._keeps_system = _PROBE in self._try([_SYSTEM, _USER, _CALLER, _RESULT], [_TOOL])
 
     def varied(self, variables: Mapping[str, Any]) -> "Template":
-        """The template with more variables. Unless it reads `reasoning_effort`, that switches thinking."""
+        """The template with more variables. `reasoning_effort` also switches thinking, if it can."""
         for name in sorted(variables):
             if name in _OWN_VARIABLES or name.endswith("_token"):
                 raise UsageError(f"The chat template's variable {name!r:.80} cannot be set.")
         if not isinstance(variables.get("enable_thinking", False), bool):
             raise UsageError("enable_thinking must be true or false.")
-        if "reasoning_effort" in variables and "reasoning_effort" not in self._sources["default"]:
+        source = self._sources["default"]
+        if "reasoning_effort" in variables and (
+            "reasoning_effort" not in source or "enable_thinking" in source
+        ):
             variables = {"enable_thinking": variables["reasoning_effort"] != "none", **variables}
         sources = {name: source.removeprefix(_FIXED_CLOCK) for name, source in self._sources.items()}
-        return Template(sources, {**self._variables, **self._codec.escape(dict(variables))}, self._codec)
+        variables = {**self._variables, **self._codec.escape(dict(variables))}
+        return Template(sources, variables, self._codec, self._tool_syntax)
 
     def syntax(self, tools: Sequence[Tool]) -> calls.Syntax:
-        return (self._native or Compact)(tools)
+        return (self._native or _LISTED[self._tool_syntax])(tools)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         """The text after which the model writes its next reply."""
@@ -77,7 +101,7 @@ class Template:
             raise UsageError("There are no messages to reply to. Start with a user message.")
         syntax = self.syntax(tools)
         shaped = [self._message(message, syntax) for message in messages]
-        if isinstance(syntax, Compact):
+        if isinstance(syntax, calls.Listed):
             shaped = results_as_user(shaped, keep=lambda asker: False)
             if tools:
                 shaped = with_listing(shaped, self._codec.escape(syntax.listing()))
@@ -86,25 +110,31 @@ class Template:
         listed = self._codec.escape(tools) if self._native else ()
         late_system = any(message["role"] == "system" for message in shaped[1:])
         if self._alternates or (late_system and not self._try(shaped, listed)):
-            shaped = alternating(shaped, self._has_system, self._empty_reply)
-        return self._render(shaped, listed)
+            has_system = self._has_system and (self._keeps_system or not listed)
+            shaped = alternating(shaped, has_system, self._empty_reply)
+        return self._in_order(shaped, listed)
 
-    def reply(self, message: Message, tools: Sequence[Tool]) -> str:
-        """What the model would write for an assistant message, without the end marker."""
+    def reply(self, message: Message, tools: Sequence[Tool], prompt: str) -> tuple[str, str]:
+        """What the model would write for an assistant message after `prompt`, and its end marker."""
         syntax = self.syntax(tools)
         shaped = self._message(message, syntax)
-        text = self._reply(shaped)
+        text, end = self._reply(shaped)
         if "tool_calls" in shaped and shaped["content"].strip() not in text:
             # Llama's and Mistral's templates drop the text beside a call.
-            text = self._reply(self._message(message, syntax, spell_calls=True))
-        return text
+            text, end = self._reply(self._message(message, syntax, spell_calls=True))
+        if self._opens_thought:
+            text = self.thoughts.closed(text, shaped.get("reasoning_content", ""))
+        elif self.thoughts.opened_by(prompt):
+            text = self.thoughts.continued(text)
+        return text, end or self._end
 
-    def split_thought(self, reply: str) -> tuple[str | None, str]:
-        """A reply's reasoning, or None if it opens no thought, and the rest."""
-        return replies.split_thought(reply, self._think, self._opens_thought)
+    def split_thought(self, reply: str, prompt: str) -> tuple[str | None, str]:
+        """A reply's reasoning, or None if it opens no thought, and the rest. The prompt may be unknown."""
+        return self.thoughts.split(prompt or self._prompt, reply)
 
-    def holds_thought(self, text: str) -> bool:
-        return bool(self._think) and self._end_think in text
+    def split_end(self, text: str) -> list[str]:
+        """The text before the first end marker, that marker if there is one, and the rest."""
+        return self._ends.split(text, 1)
 
     def headers(self) -> list[str]:
         """What can precede the first message's content, with the system turn's forms first."""
@@ -117,7 +147,7 @@ class Template:
         escape = self._codec.escape
         shaped = {"role": role_of(message), "content": text_of(message)}
         if shaped["role"] == "tool":
-            shaped["tool_call_id"] = _call_id(message.get("tool_call_id"))
+            shaped["tool_call_id"] = plain_call_id(message.get("tool_call_id"))
             if message.get("name"):
                 shaped["name"] = message["name"]
         if shaped["role"] != "assistant":
@@ -126,24 +156,27 @@ class Template:
         if action.reasoning:
             shaped["reasoning_content"] = action.reasoning
         fits = (syntax.parallel or len(action.calls) == 1) and not any(call.error for call in action.calls)
-        if action.calls and fits and not spell_calls and not isinstance(syntax, Compact):
-            ids = [_call_id(call.get("id")) for call in message["tool_calls"]]
-            return escape({**shaped, "tool_calls": list(map(_native_call, action.calls, ids))})
+        if action.calls and fits and not spell_calls and self._native:
+            ids = [plain_call_id(call.get("id")) for call in message["tool_calls"]]
+            return escape({**shaped, "tool_calls": list(map(native_call, action.calls, ids))})
         content = escape(syntax.write(action))
         for marker in syntax.markers if action.calls else ():
             content = content.replace(escape(marker), marker)
         return {**escape(shaped), "content": content or self._empty_reply}
 
-    def _reply(self, shaped: Message) -> str:
-        whole = self._render([_USER, shaped], prompt=False)
+    def _reply(self, shaped: Message) -> list[str]:
+        whole = self._in_order([_USER, shaped], prompt=False)
         if not whole.startswith(self._prompt) and not self._opens_thought:
             # With thinking off the prompt has closed the thought, which leaves no place for reasoning.
-            whole = self._render([_USER, {**shaped, "reasoning_content": ""}], prompt=False)
-        start = len(os.path.commonprefix([whole, self._prompt]))
-        text = whole[start:].partition(self.end)[0]
-        if self._opens_thought and not self.holds_thought(text):
-            return f"{shaped.get('reasoning_content', '')}\n{self._end_think}\n\n{text}"
-        return text
+            whole = self._in_order([_USER, {**shaped, "reasoning_content": ""}], prompt=False)
+        return self.split_end(self.thoughts.reply_in(whole, self._prompt))[:2]
+
+    def _in_order(self, messages: Sequence[Message], tools: Sequence[Tool] = (), prompt: bool = True) -> str:
+        """Keeps the text beside calls before them. Gemma 4 takes it for the answer to their results."""
+        if not (self._native and self._native.opens_results):
+            return self._render(messages, tools, prompt)
+        bare = [{**message, "content": ""} if "tool_calls" in message else message for message in messages]
+        return with_texts_first(self._render(bare, tools, prompt), messages, self._native.markers[0])
 
     def _check_thinking(self, thinking: bool | None) -> None:
         if thinking not in (None, self._opens_thought) and "enable_thinking" not in self._sources["default"]:
@@ -165,10 +198,9 @@ class Template:
 
     def _find_syntax(self) -> type[calls.Syntax] | None:
         """The syntax that reads back a call as the template writes it, if the template lists tools."""
-        call = {"role": "assistant", "content": "", "tool_calls": [_native_call(_CALL, _call_id(None))]}
-        prompt, whole = self._try([_USER], [_TOOL]), self._try([_USER, call], [_TOOL], prompt=False)
-        text = whole[len(os.path.commonprefix([whole, prompt])) :].partition(self.end)[0]
-        text = self.split_thought(text)[1] if self.holds_thought(text) else text
+        prompt, whole = self._try([_USER], [_TOOL]), self._try([_USER, _CALLER], [_TOOL], prompt=False)
+        text = self.thoughts.reply_in(whole, prompt).partition(self._end)[0]
+        text = self.thoughts.split(self._prompt, text)[1] if self.thoughts.held_by(text) else text
         fitting = (syntax for syntax in replies.NATIVE if syntax().parse(text) == ("", (_CALL,)))
         return next(fitting, None) if _CALL.name in prompt else None
 
@@ -197,14 +229,3 @@ class Template:
                 f"The model's chat template failed on messages that start with the roles {roles}: {error}"
             ) from error
         return texts[0]
-
-
-def _call_id(given: str | None) -> str:
-    """Mistral's templates, the ones that print ids, demand nine letters or digits."""
-    if given and len(given) == 9 and given.isalnum():
-        return given
-    return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-
-
-def _native_call(call: ToolCall, call_id: str) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from agent_rl.chat.codec import Codec
@@ -52,7 +53,7 @@ class Transcript:
         ids = [int(index) for index in ids]
         text = self._codec.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
         text = text[: min((text.index(stop) for stop in stop_strings if stop and stop in text), default=None)]
-        reasoning, text = self._template.split_thought(text)
+        reasoning, text = self._template.split_thought(text, self._text)
         text, calls = self._template.syntax(self._tools).parse(text) if self._tools else (text.strip(), ())
         action = Action(text, calls, reasoning or "")
         self._reply = _Reply(ids, action.to_message(0), reasoning is not None)
@@ -60,9 +61,9 @@ class Transcript:
 
     def force(self, message: Message) -> list[int]:
         """Records an assistant message, and returns the ids that the model would have to sample for it."""
-        text = self._template.reply(message, self._tools)
-        ids = [*self._codec.encode_continuation(text), self._codec.controls[self._template.end]]
-        self._reply = _Reply(ids, message, self._template.split_thought(text)[0] is not None)
+        text, end = self._template.reply(message, self._tools, self._text)
+        ids = [*self._codec.encode_continuation(text), self._codec.controls[end]]
+        self._reply = _Reply(ids, message, self._template.split_thought(text, self._text)[0] is not None)
         return list(ids)
 
     def _appended(self, messages: Sequence[Message], text: str, limit: int | None) -> list[int] | None:
@@ -72,14 +73,29 @@ class Transcript:
             return None
         if not _same_reply(messages[seen], reply.message) or not text.startswith(self._text):
             return None
+        if any(message["role"] == "assistant" for message in messages[seen + 1 : seen + 2]):
+            return None  # Some templates join it to the reply, with no end marker between them.
         # The template's spelling of the reply is skipped: the sampled ids stand in its place. It is
         # escaped, so the first end marker is the template's own.
-        spelled, end, rest = text[len(self._text) :].partition(self._template.end)
-        if not end or reply.thought != self._template.holds_thought(spelled):
+        spelled, end, rest = self._template.split_end(text[len(self._text) :])
+        if not end or reply.thought != self._template.thoughts.held_by(spelled):
             return None
+        syntax, controls = self._template.syntax(()), self._codec.controls
+        last = reply.ids[-1] if reply.ids else -1
+        ended = last in (controls[end], controls.get(syntax.ends_turn))
+        if not ended and last in map(controls.get, self._template.ends):
+            return None  # It closed its turn where results follow in it, or the other way round.
+        if syntax.call_id:
+            rest = _renamed(rest, *map(syntax.call_id.findall, (spelled, self._codec.decode(reply.ids))))
         # With the marker in front, the rest is split as it would be in the whole text.
         ids = self._codec.encode_within(end + rest, limit)
-        return ids[1:] if reply.ids[-1:] == ids[:1] else ids
+        return ids[1:] if ended else ids
+
+
+def _renamed(results: str, ours: Sequence[str], sampled: Sequence[str]) -> str:
+    """`results` with the ids that the model gave its calls."""
+    names = dict(zip(ours, sampled, strict=True)) if len(ours) == len(sampled) else {}
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), results)
 
 
 def _same_reply(one: Message, other: Message) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from agent_rl.chat.calls import Llama
+from agent_rl.chat.json_calls import Llama
 from agent_rl.chat.compact import Compact
 from agent_rl.data.tasks import load_tasks
 from agent_rl.envs import registry

@@ -3,7 +3,7 @@
 Answers OpenAI's chat completions and Responses API, and Anthropic's Messages API, at /v1. If the variable
 AGENT_RL_API_KEY is set, clients must send that key; any host but loopback demands one.
 The keys rollout.max_tokens (8192), rollout.max_reply_tokens (2048),
-rollout.concurrency, rollout.stop, model.dtype, model.thinking and mesh.* apply.
+rollout.concurrency, rollout.stop, model.dtype, model.thinking, model.tool_syntax and mesh.* apply.
 """
 
 import contextlib
@@ -55,6 +55,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         "method": "grpo",
         "model.name": flags.model,
         "model.thinking": trained.model.thinking,
+        "model.tool_syntax": trained.model.tool_syntax,
         "rollout.max_tokens": context,
         "rollout.stop": trained.rollout.stop,
     }
@@ -63,7 +64,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     config = presets.resolve(defaults | {"rollout.max_reply_tokens": min(_REPLY, context // 2)}, arguments)
     mesh = make_mesh(**dataclasses.asdict(config.mesh))
     check_fit(flags.model, described, config, mesh)
-    chat, service = Chat.load(described, config.model.thinking), Service()
+    chat, service = Chat.load(described, config.model.thinking, config.model.tool_syntax), Service()
     with contextlib.closing(Server(path.name, flags.host, flags.port, key)) as server:
         server.routes[""] = service.submit
         model = models.load_model(flags.model, models.acting_dtype(config, mesh), step=flags.step, mesh=mesh)

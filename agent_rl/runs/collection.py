@@ -24,8 +24,8 @@ from agent_rl.runs.display import Display
 from agent_rl.runs.players import Player
 
 _SETTINGS = (
-    "seed", "model.thinking", "env.name", "env.harness", "env.kwargs", "env.reward", "rollout.max_",
-    "rollout.stop", "rollout.history_turns", "rollout.capped",
+    "seed", "model.thinking", "model.tool_syntax", "env.name", "env.harness", "env.kwargs", "env.reward",
+    "rollout.max_", "rollout.stop", "rollout.history_turns", "rollout.capped",
 )  # fmt: skip
 """The keys, and beginnings of keys, that decide what an episode is."""
 _DECISION_SETTINGS = ("endpoint.model",) + tuple(

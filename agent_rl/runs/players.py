@@ -95,7 +95,7 @@ class Player:
     def chat(self, thinking: bool | None) -> Chat:
         """Also refuses a model that does not fit the config."""
         name = self.config.model.name
-        chat = Chat.load(described := models.description(name), thinking)
+        chat = Chat.load(described := models.description(name), thinking, self.config.model.tool_syntax)
         models.check_fit(name, described, self.config, self.mesh())
         return chat
 

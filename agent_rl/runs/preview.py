@@ -81,7 +81,7 @@ class Preview:
             describe_scratch(config, envs, self._recorded, described)
         else:
             described = models.description(config.model.name)
-        self._chat = Chat.load(described, config.model.thinking)
+        self._chat = Chat.load(described, config.model.thinking, config.model.tool_syntax)
         self._source = Supervised(config, envs, self._chat, self._recorded)
         self.tokenized = self.taught = self.tokens = self.targets = 0
         self.lost: collections.Counter[str] = collections.Counter()

@@ -104,7 +104,7 @@ def set_up(
             describe_scratch(config, envs, recorded, described)
     else:
         described = models.description(config.model.name)
-    chat = Chat.load(described, False if choosing else config.model.thinking)
+    chat = Chat.load(described, False if choosing else config.model.thinking, config.model.tool_syntax)
     check_fit(config.model.name, described, config, mesh)
     (choosing or envs).check_prompts(chat)
     teacher = _frozen_teacher(config, chat, mesh)

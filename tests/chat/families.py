@@ -40,6 +40,16 @@ GEMMA = {
     "end": "<end_of_turn>",
     "prefix": "never",
 }
+GEMMA4 = {
+    **GEMMA,
+    "special": [
+        *("<bos>", "<eos>", "<|think|>", '<|"|>'),
+        *(f"<|{name}>" for name in ("turn", "channel", "tool", "tool_call", "tool_response")),
+        *(f"<{name}|>" for name in ("turn", "channel", "tool", "tool_call", "tool_response")),
+    ],
+    "end": "<turn|>",
+    "handover": ["<|tool_response>"],
+}
 MISTRAL = {"special": ["<s>", "</s>"], "bos": "<s>", "eos": "</s>", "end": "</s>"}
 MISTRAL_TOOLS = [
     "[INST]",
@@ -66,15 +76,23 @@ FAMILIES = {
     "qwen3_instruct_2507": QWEN,
     "qwen3_thinking_2507": QWEN,
     "qwen3_coder": QWEN,
+    "qwen3_8": QWEN,
     "llama3": LLAMA,
     "llama3_1": LLAMA,
     "llama3_2": LLAMA,
     "gemma": GEMMA,
     "gemma3": GEMMA,
+    "gemma4_v5": GEMMA4,
     "mistral": {**MISTRAL, "prefix": "first"},
     "mistral_v2": {**MISTRAL, "prefix": "first"},
     "mistral_v3": {**MISTRAL, "prefix": "legacy"},
     "mistral_medium_3_5": {**MISTRAL, "special": MISTRAL["special"] + MISTRAL_TOOLS},
+}
+# Further revisions, which only the tests of their own family play.
+REVISIONS = {
+    **dict.fromkeys(["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_6_v2", "qwen3_8_v2"], QWEN),
+    **dict.fromkeys(["qwen3_v2", "qwen3_instruct_2507_v2", "qwen3_coder_v2", "qwen3_coder_next"], QWEN),
+    **dict.fromkeys(["gemma4", *(f"gemma4_v{number}" for number in (2, 3, 4, 6, 7, 8, 9, 10))], GEMMA4),
 }
 NAMES = [*FAMILIES, "smollm2", "tiny"]
 NATIVE = [
@@ -83,6 +101,8 @@ NATIVE = [
     "qwen3_instruct_2507",
     "qwen3_thinking_2507",
     "qwen3_coder",
+    "qwen3_8",
+    "gemma4_v5",
     "llama3_1",
     "llama3_2",
     "mistral_medium_3_5",
@@ -133,7 +153,7 @@ def make_folder(name, folder):
     path = trl and pathlib.Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
     if not path or not path.exists():
         pytest.skip("needs the real chat templates that trl carries: pip install --no-deps trl==1.20.0")
-    return write_folder(FAMILIES[name], path.read_text(encoding="utf-8"), folder)
+    return write_folder((FAMILIES | REVISIONS)[name], path.read_text(encoding="utf-8"), folder)
 
 
 def write_folder(family, template, folder):

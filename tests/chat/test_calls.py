@@ -5,19 +5,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_rl.chat import compact_texts
-from agent_rl.chat.calls import MAX_CALL_CHARACTERS, Hermes, Llama, MistralArgs, MistralList
+from agent_rl.chat.calls import MAX_CALL_CHARACTERS
 from agent_rl.chat.compact import Compact
+from agent_rl.chat.gemma_calls import Gemma
+from agent_rl.chat.json_calls import Hermes, JsonList, Llama, MistralArgs, MistralList
 from agent_rl.episode import Action, ToolCall
 from tests.chat.families import FIND, REFUND, TOOLS, assistant, results, tool, user
 
 COMPACT = Compact(TOOLS)
-NATIVE = [Hermes(), MistralList(), MistralArgs(), Llama()]
+NATIVE = [Hermes(), MistralList(), MistralArgs(), Llama(), JsonList(), Gemma()]
 every_syntax = pytest.mark.parametrize("syntax", [*NATIVE, COMPACT], ids=lambda syntax: type(syntax).__name__)
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", '{"name": "refund"'),
     *(', "arguments": ', ', "parameters": ', "refund(", "order=", "1e999", '"\\ud83d"', "NaN", "**", "null"),
+    *("<|tool_call>", "<|tool_call>call:refund{", "<tool_call|>", '<|"|>', "order:"),
     *"{}[]()\"'\\,;\n 7\0",
 ]
 NOISE = st.lists(st.one_of(st.sampled_from(FRAGMENTS), st.text(max_size=2)), max_size=10).map("".join)
@@ -68,6 +71,9 @@ def test_any_text_parses_to_calls_that_a_log_keeps(syntax, text):
         (Llama(), '{"type": "function", "name": "find_order", "parameters": {"customer": "Ann"}}', "", 1),
         (Llama(), '{"name": "Ann", "age": 3}', '{"name": "Ann", "age": 3}', 0),
         (MistralList(), f'[TOOL_CALLS] [{FIND_JSON[:-1]}, "id": "abcdefghi"}}]', "", 1),
+        (JsonList(), f"<tool_call>[\n{FIND_JSON}\n]</tool_call>", "", 1),
+        (JsonList(), "<tool_call>[]</tool_call>", "<tool_call>[]</tool_call>", 0),
+        (Gemma(), '<|tool_call>call:find_order{ "customer": "Ann" }<tool_call|><|tool_response>', "", 1),
         (MistralArgs(), '[TOOL_CALLS]find_order[CALL_ID]abcdefghi[ARGS]{"customer": "Ann"}', "", 1),
     ],
 )

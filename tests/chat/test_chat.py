@@ -22,8 +22,8 @@ def folder(folder_of, tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_templates_end_marker_is_the_first_stop_id(name, chat_of):
-    stops = chat_of(name).pieces(chat_of(name).stop_ids)
-    assert stops == list(dict.fromkeys([FAMILIES[name]["end"], FAMILIES[name]["eos"]]))
+    family, stops = FAMILIES[name], chat_of(name).pieces(chat_of(name).stop_ids)
+    assert stops == list(dict.fromkeys([family["end"], *family.get("handover", ()), family["eos"]]))
 
 
 def test_every_configured_end_id_ends_a_turn(folder):
@@ -63,7 +63,10 @@ def test_a_hint_reads_as_if_the_first_message_began_with_it(name, tools, chat_of
     ids, _ = chat.transcript(tools).prompt([system("Find it."), user("Hello")])
     hinted = chat.hinted(ids, "A skill.")
     expected, _ = chat.transcript(tools).prompt([system("A skill.\n\nFind it."), user("Hello")])
-    assert chat.decode(hinted).replace("\n\n Find", "\n\nFind") == chat.decode(expected)
+    expected = chat.decode(expected)
+    if name == "qwen3_8" and tools:  # Its system turn begins with the tools.
+        expected = chat.decode(ids).replace("# Tools", "A skill.\n\n# Tools")
+    assert chat.decode(hinted).replace("\n\n Find", "\n\nFind") == expected
     remaining = iter(hinted)
     assert all(index in remaining for index in ids)
     assert chat.hinted(ids, "") == ids

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from agent_rl import UsageError
 from agent_rl.chat.compact import Compact
+from agent_rl.chat.json_calls import JsonList
 from agent_rl.chat.replies import NATIVE, parse_reply
 from agent_rl.chat.xml_calls import Xml
 from agent_rl.episode import Action, ToolCall
 from tests.chat.families import FIND, REFUND, TOOLS, assistant, tool, user
 
-SYNTAXES = pytest.mark.parametrize("syntax", [*NATIVE, Compact])
+SYNTAXES = pytest.mark.parametrize("syntax", [*NATIVE, JsonList, Compact])
 
 
 def xml(name, **values):
@@ -28,7 +29,17 @@ def test_every_syntax_is_read_without_knowing_the_model(syntax, thought):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "qwen3_thinking_2507", "qwen3_coder", "llama3_1", "mistral_medium_3_5", "tiny"]
+    "name",
+    [
+        "qwen3",
+        "qwen3_thinking_2507",
+        "qwen3_coder",
+        "qwen3_8",
+        "gemma4_v5",
+        "llama3_1",
+        "mistral_medium_3_5",
+        "tiny",
+    ],
 )
 def test_a_models_text_reads_the_same_from_a_log_as_from_the_sampler(name, chat_of):
     transcript = chat_of(name).transcript(TOOLS)

@@ -311,7 +311,7 @@ def test_any_sampled_ids_can_be_answered(name, data, chat_of, reference_of):
         ids, starts = transcript.prompt(messages)
         assert "Result" in chat.decode(ids)
         assert transcript.ids == (ids if starts else before + ids)
-        assert not starts or "qwen3" in name
+        assert not starts or name.startswith(("qwen3", "gemma4"))
 
 
 # Ours, with the demands of Mistral's 2024 templates: calls in a list, ids of nine characters, and
@@ -356,7 +356,9 @@ def test_content_parts_and_the_developer_role_read_like_plain_messages(chat_of):
     [
         ([], "no messages"),
         ([{"role": "usr", "content": "Hi"}], "Did you mean 'user'"),
-        ([user([{"type": "image_url"}])], "must be text"),
+        ([user([{"type": "image_url"}])], "must be text, but it holds 'image_url'"),
+        ([user([{"type": "text", "text": "Hi"}, {"type": "image", "text": None}])], "holds 'image'"),
+        ([user("Hi") | {"images": ["a.png"]}], "holds 'image'"),
         ([system("Rules")], "no first user message"),
     ],
 )

@@ -53,6 +53,7 @@ def test_bad_requests_are_named_and_the_server_goes_on(serve):
         for stream in (False, True):
             status, body = post(client, {"messages": [HI], "stream": stream} | change)
             assert (status, body["error"]["code"], body["error"]["param"]) == (400, code, param)
+    assert "holds 'image_url'" in post(client, {"messages": [image]})[1]["error"]["message"]
     assert post(client, b"{")[0] == post(client, b"[" * 10**5)[0] == 400
     assert post(client, {}, "embeddings")[1]["error"]["code"] == "unknown_url"
     with pytest.raises(openai.APIStatusError, match="larger than 4 MiB") as raised:

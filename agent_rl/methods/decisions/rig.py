@@ -66,7 +66,7 @@ class DecisionRollout:
         else:
             described = models.description(name)
             models.check_fit(name, described, config, mesh)
-            envs.check_prompts(chat := Chat.load(described, config.model.thinking))
+            envs.check_prompts(chat := Chat.load(described, config.model.thinking, config.model.tool_syntax))
             self._local = models.load_model(name, models.compute_dtype(config), mesh=mesh), chat
 
     def prompts(self, chat: Chat) -> Prompts:

@@ -20,7 +20,7 @@ from agent_rl.runs.store import steering
 from agent_rl.data import storage
 
 _PLACE = ("step", "temperature", "trained_steps")
-_LATER_KEYS = ("sft.format", "eval.top_k", "eval.top_p", "eval.min_p")
+_LATER_KEYS = ("sft.format", "eval.top_k", "eval.top_p", "eval.min_p", "model.tool_syntax")
 """Config keys that format version 1 did not have."""
 
 
