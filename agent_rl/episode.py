@@ -197,6 +197,8 @@ class Turn:
     """Who made the action, in a decision method."""
     irreversible_error: bool | None = None
     """Whether it was a wrong call of an irreversible tool, where the gold action is known."""
+    routes: str = ""
+    """In base64, the experts that the sampler chose for the tokens that it took in this turn."""
 
 
 class End(enum.StrEnum):
@@ -249,10 +251,12 @@ class Episode:
             answers = [message["content"] for message in self.messages[start + 1 : stop]]
             yield Action.from_message(self.messages[start]), answers
 
-    def to_record(self) -> dict[str, Any]:
-        """This episode as a JSON object."""
+    def to_record(self, routes: bool = False) -> dict[str, Any]:
+        """This episode as a JSON object. Its `routes` are large, and serve only the next update."""
         task = {**vars(self.task), "data": dict(self.task.data)}
         turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
+        for turn in () if routes else turns:
+            del turn["routes"]
         return stamped({**vars(self), "task": task, "turns": turns})
 
     @classmethod

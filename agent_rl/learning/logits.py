@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import BATCH, product
+from agent_rl.model import BATCH, capped, product
 
 _CHUNKS = {4096: 512, 2048: 256, 0: 128}
 """Targets whose logits exist at once, in rows of at least so many tokens."""
@@ -30,7 +30,16 @@ def _vocabulary_axis(embedding: Array) -> tuple[str, ...]:
 class _Chunks:
     """One device's view: a row of hidden states, and its part of the vocabulary."""
 
-    def __init__(self, hidden: Array, embedding: Array, targets: Targets, temperature: Array, axis: tuple):
+    def __init__(
+        self,
+        hidden: Array,
+        embedding: Array,
+        targets: Targets,
+        temperature: Array,
+        axis: tuple,
+        cap: float | None,
+    ):
+        self.cap = cap
         self.hidden, self.embedding, self.temperature = hidden[0], embedding, temperature
         self.size = next(size for tokens, size in _CHUNKS.items() if len(self.hidden) >= tokens)
         self.count = -(-targets.count[0] // self.size)
@@ -43,16 +52,19 @@ class _Chunks:
     def logits(self, index: Array) -> tuple[Array, Array]:
         """A chunk's logits, and the column of each token, which is out of range if another device has it."""
         states = self.hidden[self.part(self.nodes, index)] / self.temperature
-        return product("cw,vw->cv", states, self.embedding), self.part(self.columns, index)[:, None]
+        logits = product("cw,vw->cv", states, self.embedding)
+        return capped(logits, self.cap and self.cap / self.temperature), self.part(self.columns, index)[
+            :, None
+        ]
 
 
 def _forward(
-    hidden: Array, embedding: Array, targets: Targets, temperature: Array, dtype: str
+    hidden: Array, embedding: Array, targets: Targets, temperature: Array, dtype: str, cap: float | None
 ) -> tuple[Array, tuple]:
     axis = _vocabulary_axis(embedding)
 
     def on_device(hidden: Array, embedding: Array, targets: Targets, temperature: Array) -> Array:
-        chunks = _Chunks(hidden, embedding, targets, temperature, axis)
+        chunks = _Chunks(hidden, embedding, targets, temperature, axis, cap)
 
         def score(index: Array, results: Array) -> Array:
             logits, columns = chunks.logits(index)
@@ -72,18 +84,20 @@ def _forward(
     return results[:, 0], (hidden, embedding, targets, temperature, results[:, 1])
 
 
-def _backward(dtype: str, saved: tuple, d_logp: Array) -> tuple[Any, ...]:
+def _backward(dtype: str, cap: float | None, saved: tuple, d_logp: Array) -> tuple[Any, ...]:
     hidden, embedding, targets, temperature, log_totals = saved
     axis = _vocabulary_axis(embedding)
 
     def on_device(hidden: Array, embedding: Array, targets: Targets, temperature: Array, rows: Any) -> Any:
-        chunks = _Chunks(hidden, embedding, targets, temperature, axis)
+        chunks = _Chunks(hidden, embedding, targets, temperature, axis, cap)
 
         def accumulate(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
             logits, columns = chunks.logits(index)
             log_total, weight = (chunks.part(row[0], index)[:, None] for row in rows)
             chosen = columns == jnp.arange(len(embedding))
             d_logits = (chosen - jnp.exp(logits - log_total)) * (weight / temperature)
+            if cap:
+                d_logits *= 1 - (logits * temperature / cap) ** 2
             nodes = chunks.part(chunks.nodes, index)
             return (
                 gradients[0].at[nodes].add(product("cv,vw->cw", d_logits, embedding)),
@@ -104,16 +118,17 @@ def _backward(dtype: str, saved: tuple, d_logp: Array) -> tuple[Any, ...]:
     return d_hidden, d_embedding.astype(embedding.dtype), None, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def target_logprobs(
     hidden: Float[Array, "rows tokens width"],
     embedding: Float[Array, "vocab width"],
     targets: Targets,
     temperature: Array,
     dtype: str,
+    cap: float | None = None,
 ) -> Float[Array, "rows targets"]:
-    """The log-softmax of `hidden · embedding / temperature` at each target."""
-    return _forward(hidden, embedding, targets, temperature, dtype)[0]
+    """The log-softmax of `capped(hidden · embedding, cap) / temperature` at each target."""
+    return _forward(hidden, embedding, targets, temperature, dtype, cap)[0]
 
 
 target_logprobs.defvjp(_forward, _backward)

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from agent_rl.learning import packing, scoring
 from agent_rl.learning.speed import Meter
-from agent_rl.model import Architecture, Model, Variables, forward, output_embedding
-from agent_rl.model.attention import tree_attention
+from agent_rl.model import Architecture, Model, Variables, capped, output_embedding
 from agent_rl.model.rounding import nearest
 from agent_rl.model.sharding import look_up
+from agent_rl.model.trees import tree_forward
 
 DECISIONS_PER_TOKEN = 0.125
 """The room that a row has for decisions. Each takes several tokens of its own, unless siblings share it."""
@@ -47,12 +47,12 @@ def pack_option_logprobs(
     remat: str,
 ) -> Float[Array, "rows entries letters"]:
     """The log-softmax over each decision's first `counts` letters, and −∞ for the others."""
-    attend = tree_attention(pack.tree)
-    hidden, _ = forward(variables, arch, pack.tokens, pack.tree.positions, attend, dtype=dtype, remat=remat)
+    hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, dtype, remat)
     nodes = jnp.take_along_axis(pack.targets.nodes, pack.entries, axis=1)
     states = jnp.take_along_axis(hidden, nodes[..., None], axis=1)
     rows = nearest(look_up(output_embedding(variables, arch), letters), dtype)
-    logits = jnp.einsum("rew,rlw->rel", states, rows, precision="highest") / temperature
+    logits = jnp.einsum("rew,rlw->rel", states, rows, precision="highest")
+    logits = capped(logits, arch.logit_cap) / temperature
     return jax.nn.log_softmax(logits, where=jnp.arange(letters.shape[1]) < counts[..., None])
 
 

@@ -6,7 +6,7 @@ covers a group's prompt, a tool listing that all tasks share, and siblings that 
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Int
@@ -28,6 +28,8 @@ class Segment:
     """Where in `ids` the action tokens are."""
     origin: int
     """Where the first of them is among all action tokens of the step."""
+    routes: np.ndarray | None = None
+    """The experts `[ids - 1, layers, active]` to use in place of the router's choice."""
 
 
 class Pack(NamedTuple):
@@ -38,6 +40,8 @@ class Pack(NamedTuple):
     targets: Targets
     entries: Int[Array, "rows entries"]
     """Each action token's index in `targets`."""
+    routes: Int[Array, "rows tokens layers active"] | None = None
+    """-1 where the router chooses."""
 
 
 class Packed(NamedTuple):
@@ -72,6 +76,7 @@ def pack(
     # A segment's last token is only predicted, so it takes no place in the tree.
     shared = [0, *(common_prefix(a.ids[:-1], b.ids[:-1]) for a, b in zip(ordered, ordered[1:], strict=False))]
     sizes = buckets(pack_tokens, max((len(segment.ids) - 1 for segment in ordered), default=0))
+    routed = next((one.routes.shape[1:] for one in ordered if one.routes is not None), None)
     start = 0
     while start < len(ordered):
         for size in sizes:
@@ -81,7 +86,7 @@ def pack(
             if cuts[-1] == len(ordered):
                 break
         yield _lay_out(
-            [(ordered[a:b], shared[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)], size, room
+            [(ordered[a:b], shared[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)], size, room, routed
         )
         start = cuts[-1]
 
@@ -95,7 +100,7 @@ def empty_pack(rows: int, size: int, room: float = ENTRIES_PER_TOKEN) -> Pack:
     tokens, positions = np.zeros((2, rows, size), np.int32)
     nodes, target_tokens, places = np.zeros((3, rows, entries), np.int32)
     targets = Targets(nodes, target_tokens, np.zeros(rows, np.int32))  # type: ignore
-    return Pack(tokens, Tree(positions, ends, keys), targets, places)  # type: ignore
+    return Pack(tokens, Tree(positions, ends, keys, np.full_like(ends, -1)), targets, places)  # type: ignore
 
 
 def _row_end(segments: Sequence[Segment], shared: Sequence[int], start: int, size: int, room: float) -> int:
@@ -108,8 +113,11 @@ def _row_end(segments: Sequence[Segment], shared: Sequence[int], start: int, siz
     return len(segments)
 
 
-def _lay_out(rows: Sequence[tuple[Sequence[Segment], Sequence[int]]], size: int, room: float) -> Packed:
+def _lay_out(
+    rows: Sequence[tuple[Sequence[Segment], Sequence[int]]], size: int, room: float, routed: tuple | None
+) -> Packed:
     result = empty_pack(len(rows), size, room)
+    routes: Any = routed and np.full((len(rows), size, *routed), -1, np.int16)
     tree, targets, block = result.tree, result.targets, block_size(size)
     origins = np.full(result.entries.shape, -1)
     tokens = 0
@@ -121,6 +129,9 @@ def _lay_out(rows: Sequence[tuple[Sequence[Segment], Sequence[int]]], size: int,
             new = used + np.arange(len(depths))
             result.tokens[row, new], tree.positions[row, new] = segment.ids[depths], depths
             path, used = np.concatenate([path, new]), used + len(new)
+            tree.parents[row, new] = np.where(depths > 0, path[depths - 1], -1)
+            if segment.routes is not None:
+                routes[row, new] = segment.routes[depths]
             tree.ends[row, path] = used
             pairs.append(path[segment.actions - 1] << 32 | segment.ids[segment.actions])
             places.append(segment.origin + np.arange(len(segment.actions)))
@@ -136,4 +147,4 @@ def _lay_out(rows: Sequence[tuple[Sequence[Segment], Sequence[int]]], size: int,
         tokens += used
     count = int(targets.count.sum())
     targets.count[:] = targets.count.max()
-    return Packed(result, origins, tokens, count)
+    return Packed(result._replace(routes=routes), origins, tokens, count)

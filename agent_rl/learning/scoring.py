@@ -16,8 +16,8 @@ from agent_rl.errors import UsageError
 from agent_rl.learning import packing
 from agent_rl.learning.logits import target_logprobs
 from agent_rl.learning.speed import Meter
-from agent_rl.model import BATCH, Architecture, Model, Variables, forward, output_embedding
-from agent_rl.model.attention import tree_attention
+from agent_rl.model import BATCH, Architecture, Model, Variables, output_embedding
+from agent_rl.model.trees import tree_forward
 
 _SMALLEST_PACK = 256
 
@@ -26,9 +26,9 @@ def pack_logprobs(
     variables: Variables, pack: packing.Pack, temperature: Array, arch: Architecture, dtype: str, remat: str
 ) -> Float[Array, "rows entries"]:
     """The log-probability of each entry. Student, teacher and reference all run this."""
-    attend = tree_attention(pack.tree)
-    hidden, _ = forward(variables, arch, pack.tokens, pack.tree.positions, attend, dtype=dtype, remat=remat)
-    unique = target_logprobs(hidden, output_embedding(variables, arch), pack.targets, temperature, dtype)
+    hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, dtype, remat)
+    embedding = output_embedding(variables, arch)
+    unique = target_logprobs(hidden, embedding, pack.targets, temperature, dtype, arch.logit_cap)
     return jnp.take_along_axis(unique, pack.entries, axis=1)
 
 

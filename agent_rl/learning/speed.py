@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from agent_rl.model import Architecture, matmul
+from agent_rl.model.weights import active_weights
 
 PARTS = ("sampling", "environments", "teacher", "update")
 
 
 def flops(arch: Architecture, tokens: int, targets: int) -> int:
     """The matrix products of a forward pass, outside attention, with logits for `targets` of the tokens."""
-    per_layer = 2 * (arch.heads + arch.kv_heads) * arch.head_dim + 3 * arch.mlp_width
-    return 2 * arch.width * (arch.layers * per_layer * tokens + arch.vocab_size * targets)
+    return 2 * (active_weights(arch) * tokens + arch.width * arch.vocab_size * targets)
 
 
 class _Peak:

@@ -1,12 +1,14 @@
 """One decoder for every supported family: its variables, their sharding, loading and export."""
 
-from agent_rl.model.architecture import NO_WINDOW, Architecture
-from agent_rl.model.decoder import REMAT, Attend, forward, output_embedding
+from agent_rl.model.architecture import Architecture
+from agent_rl.model.decoder import REMAT, capped, forward, output_embedding
 from agent_rl.model.export import export
 from agent_rl.model.hub import locate, read_architecture
+from agent_rl.model.layer import Attend
 from agent_rl.model.loading import load_params
 from agent_rl.model.pretrained import DTYPES, Model, load_pretrained
 from agent_rl.model.products import default_dtype, matmul, product, storage_dtype, vocabulary_product
+from agent_rl.model.settings import NO_WINDOW
 from agent_rl.model.sharding import BATCH, check_mesh, device_kind, make_mesh, shardings
 from agent_rl.model.softmax import RunningSoftmax
 from agent_rl.model.variables import abstract_variables, init_lora, init_params
@@ -23,6 +25,7 @@ __all__ = [
     "RunningSoftmax",
     "Variables",
     "abstract_variables",
+    "capped",
     "check_mesh",
     "default_dtype",
     "export",

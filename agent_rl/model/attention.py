@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from agent_rl.model import BATCH, Attend, RunningSoftmax, fused, product
+from agent_rl.model.sharding import repeat_heads
 
 Queries = Float[Array, "blocks kv_heads queries dim"]
 Keys = Float[Array, "kv_heads tokens dim"]
@@ -28,6 +29,8 @@ class Tree(NamedTuple):
     """One past each token's last descendant."""
     keys: Int[Array, "*rows blocks tokens"]
     """For each block, its own tokens and then their ancestors, padded with an index past the end."""
+    parents: Int[Array, "*rows tokens"]
+    """The token before each in its episode, or -1."""
 
 
 def tree_attention(tree: Tree, choose: Callable[..., fused.Kernel | None] = fused.choose) -> Attend:
@@ -47,7 +50,7 @@ def tree_attention(tree: Tree, choose: Callable[..., fused.Kernel | None] = fuse
         heads = P(BATCH, None, "tensor")
         specs = (heads, heads, heads, P(BATCH), P())
         mapped = jax.shard_map(on_device, in_specs=specs, out_specs=heads, check_vma=False)
-        return mapped(q, k, v, tree, window), cache
+        return mapped(q, repeat_heads(k), repeat_heads(v), tree, window), cache
 
     return attend
 

@@ -1,32 +1,28 @@
 """The one decoder that the sampler, the student, the teacher and the reference all run.
 
-It has no attention algorithm of its own. The caller's `attend` decides which keys a query sees and
-what is cached, so sampling and training differ in nothing else. `weights.py` describes the variables.
+It does not know which tokens come before which. The caller's `attend` and `recur` decide what a token sees
+and what is cached, so sampling and training differ in nothing else. `weights.py` describes the variables.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from agent_rl.errors import unknown
-from agent_rl.model.architecture import NO_WINDOW, Architecture
-from agent_rl.model.norm import rms_norm
+from agent_rl.model.architecture import Architecture
+from agent_rl.model.kinds import Attention, Section, Stack, sections
+from agent_rl.model.layer import Attend, Layer, Place, Recur, Route, norm
 from agent_rl.model.products import matmul
-from agent_rl.model.rope import rotate
 from agent_rl.model.rounding import nearest
+from agent_rl.model.settings import NO_WINDOW
 from agent_rl.model.sharding import constrain, look_up, split_tokens
-from agent_rl.model.weights import PROJECTIONS, Variables
-
-# (q [P, N, heads, D], k [P, N, kv_heads, D], v, layer, window, cache) -> (out [P, N, heads, D], cache).
-# q and k are rotated, and q is scaled. A key is visible when `query position - key position < window`.
-Attend = Callable[[Array, Array, Array, Array, Array, Any], tuple[Array, Any]]
+from agent_rl.model.weights import Variables
 
 # What a layer keeps for the backward pass. It computes the rest again.
 REMAT = {
@@ -46,116 +42,96 @@ def forward(
     *,
     dtype: DTypeLike,
     remat: str = "none",
+    recur: Recur | None = None,
+    route: Route | None = None,
 ) -> tuple[Float[Array, "P N width"], Any]:
-    """The float32 hidden states after the final norm, and `cache` after every layer's `attend`.
+    """The float32 hidden states after the final norm, and `cache` after every layer.
 
     Without a `lora` collection in `variables`, this is the base model.
     """
     if remat not in REMAT:
         raise unknown("remat", remat, REMAT)
-    return Decoder(arch, attend, dtype, remat).apply(variables, tokens, positions, cache)
+    params, policy = variables["params"], REMAT[remat]
+    x = nearest(look_up(params["embedding"], tokens), dtype)
+    x = x * arch.width**0.5 if arch.scaled_embedding else x
+    inputs = _layer_inputs(params["layer_inputs"], arch, tokens, x, dtype) if arch.layer_input_width else None
+    routed = np.cumsum([bool(kind.experts) for kind in arch.kinds]) - 1
+    places = Place(*map(jnp.asarray, (arch.cache_places, routed, arch.windows)), inputs)  # type: ignore
+    # The backward pass keeps every layer's input, which is the largest array of a long row.
+    between = split_tokens if policy else functools.partial(constrain, features="width")
+
+    def prepare(stack: Stack) -> tuple[Callable, tuple]:
+        """The body of a loop over the stack, and what it loops over."""
+        mixer, table = stack.kind.mixer, _rotation(arch, stack, positions)
+        weights = {name: part[stack.name] for name, part in variables.items()}
+        module = Layer(arch, stack.kind, attend, recur, route, dtype)
+
+        def layer(own: Variables, x: Array, cache: Any, place: Place, keys: Any) -> Any:
+            # Both layouts are pinned at both ends, or the compiler spreads one of them to the other's side.
+            x, *rest = module.apply(own, constrain(between(x), "width"), cache, place, table(place), keys)
+            return between(constrain(x, "width")), *rest
+
+        def body(carry: tuple, sliced: tuple) -> tuple[tuple, None]:
+            (x, cache, lent), (own, index, place) = carry, sliced
+            own = own or jax.tree.map(lambda weight: weight[index], weights)
+            pool, borrows = getattr(mixer, "pool", ""), getattr(mixer, "borrows", False)
+            run = jax.checkpoint(layer, policy=policy, prevent_cse=False) if policy else layer
+            x, cache, keys = run(own, x, cache, place, lent[pool] if borrows else None)
+            return (x, cache, lent | {pool: keys} if pool in lent and not borrows else lent), None
+
+        # Nested loops copy the weights that they slice, which costs a sampler as much as using them. It
+        # looks them up instead, which a gradient could not afford.
+        sliced = None if cache is not None and len(arch.stacks) > 1 else weights
+        own_places = jax.tree.map(lambda values: values[np.array(stack.layers)], places)
+        return body, (sliced, jnp.arange(len(stack.layers), dtype=jnp.uint32), own_places)
+
+    borrowers = [
+        kind.mixer for kind in arch.kinds if isinstance(kind.mixer, Attention) and kind.mixer.borrows
+    ]
+    lent = {one.pool: (jnp.zeros((*tokens.shape, one.kv_heads, one.head_dim)),) * 2 for one in borrowers}
+    carry = (between(x), cache, lent)
+    for section in sections(arch.kinds):
+        carry = _run(section, carry, [prepare(stack) for stack in section.stacks])
+    return norm(constrain(carry[0], "width"), params["final_norm"], arch), carry[1]
 
 
 def output_embedding(variables: Variables, arch: Architecture) -> Float[Array, "vocab width"]:
-    """The matrix whose products with a hidden state are the logits."""
+    """The matrix whose products with a hidden state are the logits, before they are `capped`."""
     return variables["params"]["embedding" if arch.tied else "head"]
 
 
-def _norm(x: Array, weight: Array, arch: Architecture) -> Array:
-    scale = 1 + weight.astype(jnp.float32) if arch.gemma else weight.astype(jnp.float32)
-    return rms_norm(x, scale, arch.norm_epsilon)
+def capped(logits: Array, cap: Any) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
-class Projection(nn.Module):
-    """A linear map, with its bias and its low-rank adapter if the variables hold them.
+def _run(section: Section, carry: tuple, loops: list[tuple[Callable, tuple]]) -> tuple:
+    bodies, stacked = zip(*loops, strict=True)
 
-    The kernel may be in the form that `storage_dtype` names.
-    """
+    def period(carry: tuple, parts: tuple) -> tuple[tuple, None]:
+        for body, part in zip(bodies, parts, strict=True):
+            carry, _ = jax.lax.scan(body, carry, part)
+        return carry, None
 
-    arch: Architecture
-    dtype: DTypeLike
-
-    def __call__(self, x: Array) -> Array:
-        kernel: Array = self.get_variable("params", "kernel")
-        y = matmul(x, kernel.view(self.dtype) if kernel.dtype == jnp.uint16 else kernel, self.dtype)
-        if self.has_variable("lora", "a"):
-            low = checkpoint_name(matmul(x, self.get_variable("lora", "a"), self.dtype), "product")
-            y += matmul(
-                low * (self.arch.lora_alpha / low.shape[-1]), self.get_variable("lora", "b"), self.dtype
-            )
-        if self.has_variable("params", "bias"):
-            y += self.get_variable("params", "bias")
-        return checkpoint_name(constrain(y, PROJECTIONS[str(self.name)][2]), "product")
+    if section.repeats == 1:
+        return period(carry, stacked)[0]
+    by_period = jax.tree.map(lambda x: x.reshape(section.repeats, -1, *x.shape[1:]), stacked)
+    return jax.lax.scan(period, carry, by_period)[0]
 
 
-class Layer(nn.Module):
-    """Attention and a gated MLP, each added to the float32 residual stream."""
-
-    arch: Architecture
-    attend: Attend
-    dtype: DTypeLike
-    between: Callable[[Array], Array]
-    """Lays the residual stream out for its way from one layer to the next."""
-
-    @nn.compact
-    def __call__(
-        self, carry: tuple[Array, Any], layer: Array, window: Array, tables: tuple[Array, ...]
-    ) -> tuple[tuple[Array, Any], None]:
-        arch, (x, cache) = self.arch, carry
-
-        def project(name: str, x: Array) -> Array:
-            return Projection(arch, self.dtype, name=name)(x)
-
-        def norm(name: str, x: Array) -> Array:
-            """Families differ in which norms they have."""
-            return (
-                _norm(x, self.get_variable("params", name), arch) if self.has_variable("params", name) else x
-            )
-
-        # Both layouts are pinned at both ends, or the compiler spreads one of them to the other's side.
-        x = constrain(self.between(x), "width")
-        h = norm("attention_norm", x)
-        q, k, v = (project(f"{name}_proj", h).reshape(*x.shape[:2], -1, arch.head_dim) for name in "qkv")
-        table = jnp.where(window == NO_WINDOW, tables[0], tables[1]) if arch.window_rope else tables[0]
-        q = rotate(norm("q_norm", q), table) * (arch.query_scale or arch.head_dim**-0.5)
-        k = rotate(norm("k_norm", k), table)
-        h, cache = self.attend(
-            q.astype(self.dtype), k.astype(self.dtype), v.astype(self.dtype), layer, window, cache
-        )
-        h = checkpoint_name(constrain(h.reshape(*x.shape[:2], -1), "heads"), "attended")
-        x += norm("attention_output_norm", project("o_proj", h))
-
-        h = norm("mlp_norm", x)
-        h = (nn.gelu if arch.gemma else nn.silu)(project("gate_proj", h)) * project("up_proj", h)
-        x += norm("mlp_output_norm", project("down_proj", h))
-        return (self.between(constrain(x, "width")), cache), None
+def _rotation(arch: Architecture, stack: Stack, positions: Array) -> Callable[[Place], Array | None]:
+    """The table for `rotate` of each layer in the stack. The angles are worked out once for all."""
+    if not isinstance(mixer := stack.kind.mixer, Attention):
+        return lambda place: None
+    slides = sorted({arch.windows[layer] != NO_WINDOW for layer in stack.layers})
+    ropes = dict.fromkeys((arch.window_rope or arch.rope) if one else arch.rope for one in slides)
+    full, *sliding = (rope.table(positions, mixer.head_dim) for rope in ropes)
+    return lambda place: jnp.where(place.window == NO_WINDOW, full, sliding[0]) if sliding else full
 
 
-class Decoder(nn.Module):
-    """Embeds the tokens and scans one `Layer` over the stacked weights."""
-
-    arch: Architecture
-    attend: Attend
-    dtype: DTypeLike
-    remat: str
-
-    @nn.compact
-    def __call__(self, tokens: Array, positions: Array, cache: Any) -> tuple[Array, Any]:
-        arch = self.arch
-        x = nearest(look_up(self.get_variable("params", "embedding"), tokens), self.dtype)
-        x = x * arch.width**0.5 if arch.gemma else x
-        tables = tuple(rope.table(positions, arch.head_dim) for rope in (arch.rope, arch.window_rope) if rope)
-
-        policy = REMAT[self.remat]
-        # The backward pass keeps every layer's input, which is the largest array of a long row.
-        between = split_tokens if policy else functools.partial(constrain, features="width")
-        layers = nn.scan(
-            nn.remat(Layer, policy=policy, prevent_cse=False) if policy else Layer,
-            variable_axes={"params": 0, "lora": 0},
-            in_axes=(0, 0, nn.broadcast),
-            check_constancy_invariants=False,  # It would trace the layer twice.
-        )(arch, self.attend, self.dtype, between, name="layers")
-        (x, cache), _ = layers(
-            (between(x), cache), jnp.arange(arch.layers), jnp.asarray(arch.windows), tables
-        )
-        return _norm(constrain(x, "width"), self.get_variable("params", "final_norm"), arch), cache
+def _layer_inputs(
+    weights: Variables, arch: Architecture, tokens: Array, x: Array, dtype: DTypeLike
+) -> Float[Array, "layers P N each"]:
+    shape = (*tokens.shape, arch.layers, arch.layer_input_width)
+    own = nearest(look_up(weights["embedding"], tokens), dtype).reshape(shape) * shape[-1] ** 0.5
+    projected = matmul(x, weights["projection"].T, dtype).reshape(shape) * arch.width**-0.5
+    return jnp.moveaxis(norm(projected, weights["norm"], arch) + own, 2, 0) * 0.5**0.5

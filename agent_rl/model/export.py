@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -18,17 +19,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from agent_rl.chat import Chat
 from agent_rl.errors import UsageError
-from agent_rl.model.architecture import has_vision, text_config
+from agent_rl.model import passed_over
 from agent_rl.model.hub import TOKENIZER_FILES
+from agent_rl.model.naming import stays_wrapped, wrapped
 from agent_rl.model.pretrained import Model
 from agent_rl.model.products import matmul
+from agent_rl.model.settings import is_wrapped, text_config
 from agent_rl.model.tensors import INDEX_FILE, SINGLE_FILE, read_json
-from agent_rl.model.weights import PROJECTIONS, base_weights, lora_weights
+from agent_rl.model.weights import base_weights, lora_weights
 
 # A file is built in memory and written whole, since an object store cannot append.
 SHARD_BYTES = 2**30
 # bfloat16 would lose what the norms learned, and most of a merged adapter.
 _DTYPE = np.dtype("float32")
+_PEFT = "base_model.model."
 
 # Each tensor's name, size in bytes, and a function that all hosts must call to get it.
 _Tensors = Iterator[tuple[str, int, Callable[[], np.ndarray]]]
@@ -66,14 +70,27 @@ def _write(
 ) -> None:
     _on_first_host(folder, lambda: _copy_tokenizer(model.folder, folder))
     if adapter:
-        decoder = "model.language_model" if has_vision(config) else "model"
-        _write_tensors(folder / "adapter_model.safetensors", _adapter_tensors(model, decoder))
-        name, config = "adapter_config.json", _adapter_config(model, base_name or str(model.folder), decoder)
+        tensors = _adapter_tensors(model, is_wrapped(config))
+        _write_tensors(folder / "adapter_model.safetensors", tensors)
+        name, config = "adapter_config.json", _adapter_config(model, base_name or str(model.folder), tensors)
     else:
-        _write_shards(folder, _merged_tensors(model))
-        name, config = "config.json", text_config(config) | {"dtype": _DTYPE.name, "torch_dtype": _DTYPE.name}
+        _on_first_host(folder, lambda: passed_over.copy_processor(model.folder, folder))
+        kept = ((t.name, t.stop - t.start, t.read) for t in passed_over.tensors(model.folder).values())
+        rename = wrapped if stays_wrapped(config) else str
+        own = ((rename(name), size, get) for name, size, get in _merged_tensors(model))
+        _write_shards(folder, itertools.chain(own, kept))
+        name, config = "config.json", _whole_config(config)
     # The config comes last, so that an interrupted export does not look like a model.
     _write_json(folder / name, config)
+
+
+def _whole_config(config: dict[str, Any]) -> dict[str, Any]:
+    types = {"dtype": _DTYPE.name, "torch_dtype": _DTYPE.name}
+    if stays_wrapped(config):
+        return config | types | {"text_config": config["text_config"] | types}
+    return (
+        text_config(config) | types | ({"architectures": ["Gemma3ForCausalLM"]} if is_wrapped(config) else {})
+    )
 
 
 def _on_first_host(path: epath.Path, action: Callable[[], Any]) -> None:
@@ -139,45 +156,60 @@ def _write_shards(folder: epath.Path, tensors: _Tensors) -> None:
 
 
 def _merged_tensors(model: Model) -> _Tensors:
-    params, lora = flatten_dict(model.variables["params"]), model.variables.get("lora")
+    params, lora = flatten_dict(model.variables["params"]), model.variables.get("lora", {})
+    experts = model.architecture.experts
     for path, weight in base_weights(model.architecture).items():
-        factors = lora["layers"][path[1]] if lora and path[-1] == "kernel" else None
-        for layer, name in enumerate(weight.tensor_names):
-            get = functools.partial(_gather, model, params[path], layer if weight.stacked else None, factors)
-            yield name, math.prod(weight.tensor_shape) * _DTYPE.itemsize, get
+        factors = lora.get(path[0], {}).get(path[1]) if path[-1] == "kernel" else None
+        size = math.prod(weight.tensor_shape) * _DTYPE.itemsize
+        if weight.stacked == 2 and experts and experts.fused:
+            parts = {"experts_gate": ("gate", "up"), "experts_down": ("down",)}.get(path[1], ())
+            arrays = [params[path[0], f"experts_{part}", "kernel"] for part in parts]
+            for index, layer in enumerate(weight.layers if parts else ()):
+                name = weight.name.partition("{expert}")[0].format(layer=layer) + "_".join((*parts, "proj"))
+                yield name, size * experts.count * len(parts), functools.partial(_fuse, model, arrays, index)
+            continue
+        for place, name in zip(np.ndindex(weight.shape[: weight.stacked]), weight.tensor_names, strict=True):
+            yield name, size, functools.partial(_gather, model, params[path], place, factors)
 
 
-def _adapter_tensors(model: Model, decoder: str) -> dict[str, Callable[[], np.ndarray]]:
-    lora = flatten_dict(model.variables["lora"])
+def _fuse(model: Model, arrays: list[jax.Array], layer: int) -> np.ndarray:
+    experts = range(arrays[0].shape[1])
+    return np.stack([np.concatenate([_gather(model, x, (layer, e), None) for x in arrays]) for e in experts])
+
+
+def _adapter_tensors(model: Model, inside: bool) -> dict[str, Callable[[], np.ndarray]]:
+    lora, rename = flatten_dict(model.variables["lora"]), wrapped if inside else str
     return {
-        f"base_model.model.{decoder}.{name}": functools.partial(_gather, model, lora[path], layer, None)
+        _PEFT + rename(name): functools.partial(_gather, model, lora[path], (layer,), None)
         for path, weight in lora_weights(model.architecture).items()
         for layer, name in enumerate(weight.tensor_names)
     }
 
 
-def _gather(model: Model, array: jax.Array, layer: int | None, factors: Any) -> np.ndarray:
+def _gather(model: Model, array: jax.Array, place: tuple[int, ...], factors: Any) -> np.ndarray:
     """One tensor as a checkpoint holds it. Taking a layer at a time needs little memory on a device."""
     everywhere = NamedSharding(model.mesh, PartitionSpec())
-    tensor = _tensor(array, layer, factors, model.architecture.lora_alpha, everywhere)
+    tensor = _tensor(array, place, factors, model.architecture.lora_alpha, everywhere)
     return np.ascontiguousarray(tensor.addressable_data(0), _DTYPE)
 
 
 @functools.partial(jax.jit, static_argnames="sharding")
 def _tensor(
-    array: jax.Array, layer: int | None, factors: Any, alpha: float, sharding: NamedSharding
+    array: jax.Array, place: tuple[int, ...], factors: Any, alpha: float, sharding: NamedSharding
 ) -> jax.Array:
-    if layer is not None:
-        array = array[layer].T
+    if place:
+        array = array[place].T
     if factors is not None:
-        a, b = factors["a"][layer], factors["b"][layer]
+        a, b = factors["a"][place], factors["b"][place]
         array += alpha / a.shape[1] * matmul(b.T, a.T, jnp.float32)
     return jax.lax.with_sharding_constraint(array, sharding)
 
 
-def _adapter_config(model: Model, base_name: str, decoder: str) -> dict[str, Any]:
-    # A vision tower has projections of the same names, which only a pattern leaves out.
-    targets = list(PROJECTIONS) if decoder == "model" else rf"{decoder}\..*\.({'|'.join(PROJECTIONS)})"
+def _adapter_config(model: Model, base_name: str, tensors: Iterable[str]) -> dict[str, Any]:
+    targets = list(dict.fromkeys(name.removeprefix(_PEFT).rpartition(".lora_")[0] for name in tensors))
+    # Experts and vision towers have projections of the same names, which only whole paths leave out.
+    if not model.architecture.experts and targets[0].startswith("model.layers."):
+        targets = list(dict.fromkeys(target.rpartition(".")[2] for target in targets))
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

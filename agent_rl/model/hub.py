@@ -25,6 +25,8 @@ TOKENIZER_FILES = (
     "vocab.json",
     "additional_chat_templates/*.jinja",
 )
+# What a model that sees or hears needs too.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 # How long to wait for the hub before settling for the cache.
 _TIMEOUT_SECONDS = 10
@@ -114,7 +116,7 @@ def _fetch(name: str, weights: bool) -> epath.Path:
         if fnmatch.filter(listed, "*.bin"):
             raise only_pickles(name)
         raise UsageError(f"{name} has no {SINGLE_FILE}. Use a model with weights in the transformers format.")
-    fetch(*TOKENIZER_FILES, "chooser.json", "policy.json")
+    fetch(*TOKENIZER_FILES, *PROCESSOR_FILES, "chooser.json", "policy.json")
     if weights:
         fetch(SINGLE_FILE if SINGLE_FILE in listed else INDEX_FILE)
         fetch(*weight_files(folder))

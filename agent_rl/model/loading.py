@@ -11,13 +11,11 @@ from jax.sharding import Mesh
 from agent_rl.errors import UsageError
 from agent_rl.model import rounding
 from agent_rl.model.architecture import Architecture
+from agent_rl.model.naming import decoder_tensors
 from agent_rl.model.sharding import check_mesh
 from agent_rl.model.tensors import Tensor, find_tensors
 from agent_rl.model.variables import abstract_variables
 from agent_rl.model.weights import Variables, Weight, base_weights
-
-# A Gemma 3 that sees images has these beside the decoder, whose names then have `language_model.` in them.
-_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def load_params(folder: epath.PathLike, arch: Architecture, mesh: Mesh, dtype: str) -> Variables:
@@ -38,14 +36,8 @@ def load_params(folder: epath.PathLike, arch: Architecture, mesh: Mesh, dtype: s
 
 def checked_tensors(folder: epath.Path, arch: Architecture) -> dict[str, Tensor]:
     """The checkpoint's tensors, which must be exactly those that `arch` has a place for."""
-    tensors = {
-        name.replace("language_model.", ""): tensor
-        for name, tensor in find_tensors(folder).items()
-        if not (arch.gemma and name.removeprefix("model.").startswith(_VISION))
-    }
-    if (
-        arch.tied and "lm_head.weight" in tensors
-    ):  # safetensors' save_model keeps a tied pair under this name.
+    tensors = decoder_tensors(find_tensors(folder), arch)
+    if arch.tied and "lm_head.weight" in tensors:  # safetensors' save_model keeps a tied pair by this name.
         tensors.setdefault("model.embed_tokens.weight", tensors["lm_head.weight"])
     shapes = {
         name: weight.tensor_shape for weight in base_weights(arch).values() for name in weight.tensor_names
@@ -87,9 +79,10 @@ def _load(weight: Weight, tensors: dict[str, Tensor], target: jax.ShapeDtypeStru
         bounds(index) for index in target.sharding.addressable_devices_indices_map(weight.shape).values()
     }
     shards = {box: np.empty([stop - start for start, stop in box], target.dtype) for box in boxes}
-    for layer, name in enumerate(weight.tensor_names):
+    lead = weight.stacked
+    for place, name in zip(np.ndindex(weight.shape[:lead]), weight.tensor_names, strict=True):
         # Views of the shards, with their axes in the file's order.
-        views = {box[:0:-1]: shard[layer].T for box, shard in shards.items()} if weight.stacked else shards
+        views = {box[lead:][::-1]: shard[place].T for box, shard in shards.items()} if lead else shards
         for top, bottom in sorted({box[0] for box in views}):
             for first, block in tensors[name].rows(top, bottom):
                 for (rows, *columns), view in views.items():

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from agent_rl.errors import UsageError, unknown
 
-KINDS = ("default", "linear", "llama3", "yarn")
+KINDS = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,20 +21,39 @@ class Rope:
     base: float = 10_000.0
     slowdown: tuple[float, ...] | float = 1.0
     amplitude: float = 1.0
+    share: float = 1.0
+    """Only this first part of a head turns, as if it were the whole."""
 
     @classmethod
-    def from_config(cls, settings: Mapping[str, Any], head_dim: int, context: int) -> "Rope":
-        """Reads one set of `rope_parameters`, with `rope_theta` filled in."""
+    def from_config(
+        cls, settings: Mapping[str, Any], head_dim: int, context: int, partial: bool = False
+    ) -> "Rope":
+        """Reads one set of `rope_parameters`, with `rope_theta` filled in. Some turn `partial` heads."""
         kind = settings.get("rope_type", settings.get("type", "default"))
         if kind not in KINDS:
             raise unknown("rope type", str(kind), KINDS)
-        if settings.get("partial_rotary_factor", 1) != 1:
-            raise UsageError("partial_rotary_factor is not supported. Use a model that rotates whole heads.")
+        share = settings.get("partial_rotary_factor", 1)
+        if share != 1 and kind != "proportional":
+            turned = int(head_dim * share)
+            if not (partial and 0 < turned <= head_dim and turned % 2 == 0):
+                raise UsageError(
+                    f"A partial_rotary_factor of {share} is not supported for this model. "
+                    "Restore the original config.json."
+                )
+            whole = cls.from_config({**settings, "partial_rotary_factor": 1}, turned, context)
+            return dataclasses.replace(whole, share=share)
         base = float(settings["rope_theta"])
         if not 1 < base < math.inf:
             raise UsageError(f"rope_theta is {base}. Set it to a finite number above 1.")
         if kind == "default":
             return cls(base)
+        if kind == "proportional":  # The slow pairs stand still.
+            factor, turning = float(settings.get("factor", 1)), int(share * head_dim // 2)
+            if not (factor > 0 and 0 < share <= 1):
+                raise UsageError(
+                    "Give proportional rope a positive factor, and a partial_rotary_factor up to 1."
+                )
+            return cls(base, (factor,) * turning + (math.inf,) * (head_dim // 2 - turning))
         trained = settings.get("original_max_position_embeddings", context)
         factor = float(settings["factor"] or context / trained)
         if not factor > 0:
@@ -57,6 +76,7 @@ class Rope:
         """The cosines and sines for `rotate`."""
         # Models were trained with frequencies rounded to float32 at these points, and a position of
         # 100,000 magnifies the last bit to a hundredth of a radian.
+        head_dim = int(head_dim * self.share)
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         periods = (self.base ** exponents.astype(np.float64)).astype(np.float32)
         frequencies = 1 / periods / np.asarray(self.slowdown, np.float32)
@@ -65,10 +85,10 @@ class Rope:
 
 
 def rotate(x: Float[Array, "P N H D"], table: Float[Array, "2 P N 1 pairs"]) -> Float[Array, "P N H D"]:
-    """Turns each pair `(x[i], x[i + D/2])` by its angle."""
-    cos, sin = table
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    """Turns each pair `(x[i], x[i + pairs])` by its angle."""
+    (cos, sin), pairs = table, table.shape[-1]
+    first, second, still = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, still], axis=-1)
 
 
 def _yarn_blend(settings: Mapping[str, Any], base: float, head_dim: int, trained: int) -> tuple[float, float]:

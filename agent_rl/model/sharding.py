@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from agent_rl.errors import UsageError, unknown
 from agent_rl.model.architecture import Architecture
+from agent_rl.model.kinds import DeltaNet
 from agent_rl.model.weights import AXES
 
 BATCH = ("data", "fsdp")
@@ -52,12 +53,27 @@ def device_kind(mesh: AbstractMesh) -> str:
     return mesh.abstract_device.device_kind if mesh.abstract_device else "cpu"
 
 
+def tensor_sizes(arch: Architecture) -> dict[str, int]:
+    """What `tensor` must divide. Key-value heads are not among it: see `repeat_heads`."""
+    sizes = {"heads": arch.heads, "MLP width": math.gcd(*(kind.mlp_width for kind in arch.kinds))}
+    if arch.experts:
+        sizes["experts' width"] = arch.experts.width
+    for mixer in arch.caches:
+        if isinstance(mixer, DeltaNet):
+            sizes["DeltaNet key heads"] = mixer.key_heads
+    return sizes
+
+
+def repeat_heads(x: jax.Array) -> jax.Array:
+    """Keys or values `[P, N, kv_heads, D]`, repeated until each device along `tensor` has whole heads."""
+    heads = x.shape[2]
+    copies = math.lcm(heads, jax.sharding.get_abstract_mesh().shape["tensor"]) // heads
+    return x if copies == 1 else jnp.repeat(x, copies, axis=2)
+
+
 def check_mesh(arch: Architecture, mesh: Mesh) -> None:
     """Refuses a mesh that cannot split the model's matrices evenly."""
-    splits = {
-        "tensor": {"heads": arch.heads, "key-value heads": arch.kv_heads, "MLP width": arch.mlp_width},
-        "fsdp": {"width": arch.width},
-    }
+    splits = {"tensor": tensor_sizes(arch), "fsdp": {"width": arch.width}}
     for axis, sizes in splits.items():
         for name, size in sizes.items():
             if size % mesh.shape[axis]:
@@ -75,7 +91,7 @@ def shardings(variables: Any, mesh: Mesh, layout: str) -> Any:
 
     def sharding(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         keys = tuple(getattr(entry, "key", "") for entry in path)
-        axes, shape = AXES.get(keys[-3:]) or AXES.get(keys[-1:]), np.shape(leaf)
+        axes, shape = AXES.get(keys[-2:]) or AXES.get(keys[-1:]), np.shape(leaf)
         if axes is None or len(axes) != len(shape):
             return NamedSharding(mesh, PartitionSpec())
         names = [_LAYOUTS[layout].get(axis) for axis in axes]

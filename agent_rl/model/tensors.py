@@ -20,6 +20,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_WHOLE = {"I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _BLOCK_BYTES = 2**25
 
@@ -48,6 +49,15 @@ class Tensor:
             )
         if self.stop - self.start != math.prod(shape) * np.dtype(_DTYPES[self.dtype]).itemsize:
             raise _damaged(self.file, f"{self.name} has the wrong length")
+
+    def read(self) -> np.ndarray:
+        """All of it, as it is stored. It may hold whole numbers."""
+        if self.dtype not in _WHOLE:
+            self.check(self.shape)
+        with self.file.open("rb") as file:
+            file.seek(self.start)
+            data = file.read(self.stop - self.start)
+        return np.frombuffer(data, (_DTYPES | _WHOLE)[self.dtype]).reshape(self.shape)
 
     def rows(self, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         """Rows `start` to `stop` in blocks of bounded size, each with the index of its first row."""
@@ -87,7 +97,7 @@ def find_tensors(folder: epath.Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name in weight_files(folder):
         if (folder / name).exists():
-            tensors |= _read_header(folder / name)
+            tensors |= read_header(folder / name)
         elif name == SINGLE_FILE and any(folder.glob("pytorch_model*.bin")):
             raise only_pickles(str(folder))
         else:
@@ -103,7 +113,7 @@ def only_pickles(model: str) -> UsageError:
     )
 
 
-def _read_header(path: epath.Path) -> dict[str, Tensor]:
+def read_header(path: epath.Path) -> dict[str, Tensor]:
     try:
         size = path.stat().length
         with path.open("rb") as file:

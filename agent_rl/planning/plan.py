@@ -173,7 +173,7 @@ class _Planner:
         layout = shardings(model.variables, model.mesh, "sampling")
         variables = jax.tree.map_with_path(copy, model.variables, layout)
         sampler.size_cache(self._free - chip_bytes(copied))
-        cache, replicas, entries = (sampler.cache_shape,) * 2, sampler.replicas, sampler.table_entries
+        cache, replicas, entries = sampler.cache_shape, sampler.replicas, sampler.table_entries
         arrays = {"sampling copy": chip_bytes(copied), "cache": chip_bytes(cache)}
         if like:
             self.phases.append(Phase(name, like.parts | arrays, {}))

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 
 from agent_rl.learning import packing, speed
 from agent_rl.model import Architecture
+from agent_rl.model.kinds import DeltaNet
+from agent_rl.model.sharding import tensor_sizes
 from agent_rl.planning.plan import SAMPLING, UPDATE, WORKING, Plan
 from agent_rl.planning.topology import GIB
+from agent_rl.sampling.states import STATES_PER_EPISODE
 
 
 def lines(plan: Plan, topology: str) -> Iterator[str]:
@@ -16,6 +19,8 @@ def lines(plan: Plan, topology: str) -> Iterator[str]:
     attention = "splash" if plan.fused else "plain"
     yield f"{config.method} of {config.model.name} ({trained}) on {topology} ({axes})"
     yield f"Rows of {plan.row_tokens:,} tokens in {plan.student.dtype}, with {attention} attention"
+    if plan.chip.estimated:
+        yield "Working memory is an estimate, from the CPU's compiler. Confirm it with train --check."
     yield from ("", *_memory(plan), "", _episodes(plan), *_arithmetic(plan), "")
     if not plan.overflowing:
         yield f"It fits, with {(plan.capacity - max(map(plan.peak, plan.phases))) / GIB:.2f} GiB to spare."
@@ -43,24 +48,33 @@ def _memory(plan: Plan) -> Iterator[str]:
 def episodes_at_once(plan: Plan) -> int:
     """How many play at once on the whole slice if each reaches the token cap and shares nothing."""
     sampler, hosts = plan.sampler, plan.student.mesh.size // plan.sampler.mesh.size
-    return hosts * min(sampler.concurrency, sampler.replicas * (sampler.cache_tokens // sampler.max_tokens))
+    each = sampler.cache_tokens // sampler.max_tokens
+    if sampler.state_count:
+        each = min(each, sampler.state_count // STATES_PER_EPISODE)
+    return hosts * min(sampler.concurrency, sampler.replicas * each)
 
 
 def _episodes(plan: Plan) -> str:
     sampler, rollout = plan.sampler, plan.config.rollout
     replicas = plan.student.mesh.size // sampler.mesh.shape["tensor"]
+    states = f" and {sampler.state_count:,} states" if sampler.state_count else ""
     return (
         f"Episodes at once: {episodes_at_once(plan)} of {sampler.max_tokens:,} tokens, and more if shorter; "
         f"a step has {rollout.tasks * rollout.group_size}.\n"
-        f"Cache: {sampler.cache_tokens:,} tokens in each of {replicas} sampler replica(s)."
+        f"Cache: {sampler.cache_tokens:,} tokens{states} in each of {replicas} sampler replica(s)."
     )
 
 
 def forward_flops(arch: Architecture, tokens: int) -> int:
     """A forward pass over one episode, with attention and with logits for every token."""
-    reaches = [min(window, tokens) for window in arch.windows]
-    pairs = sum(reach * (reach + 1) // 2 + (tokens - reach) * reach for reach in reaches)
-    return speed.flops(arch, tokens, tokens) + 4 * arch.heads * arch.head_dim * pairs
+    total = speed.flops(arch, tokens, tokens)
+    for window, kind in zip(arch.windows, arch.kinds, strict=True):
+        if isinstance(mixer := kind.mixer, DeltaNet):  # To erase, to write and to read.
+            total += 6 * mixer.value_heads * mixer.key_dim * mixer.value_dim * tokens
+        else:
+            reach = min(window, tokens)
+            total += 4 * arch.heads * mixer.head_dim * (reach * (reach + 1) // 2 + (tokens - reach) * reach)
+    return total
 
 
 def _arithmetic(plan: Plan) -> Iterator[str]:
@@ -86,7 +100,7 @@ def _cures(plan: Plan) -> list[str]:
     config, mesh, arch = plan.config, plan.student.mesh, plan.student.architecture
     names = {phase.name for phase in plan.overflowing}
     sampling, learning = any(name.endswith(SAMPLING) for name in names), UPDATE in names
-    tensor = math.gcd(arch.kv_heads, arch.mlp_width, plan.sampler.mesh.size)
+    tensor = math.gcd(*tensor_sizes(arch).values(), plan.sampler.mesh.size)
     fewer = config.optimizer.pack_tokens // 2
     cures = {
         "--config.rollout.cache_tokens=none, which fits the cache to the free memory": (

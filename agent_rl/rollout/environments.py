@@ -143,7 +143,7 @@ class Environments:
                 self._settle_reward(episode)
         if count == 1:
             return episodes
-        shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]
+        shares = [iter(share) for share in hosts.gather([episode.to_record(routes=True) for episode in episodes])]
         return [Episode.from_record(next(shares[job.group % count])) for job in jobs]
 
     def summarize(self, episodes: Sequence[Episode]) -> dict[str, Any]:

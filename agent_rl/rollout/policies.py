@@ -1,7 +1,9 @@
 """Who acts in an episode: a local model, or the environment's expert."""
 
+import base64
 import copy
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -108,6 +110,13 @@ class ModelPolicy(Policy):
         self.chat, self.sampler, self.config, self.record_hint = chat, sampler, config, record_hint
         self.numbers = itertools.count()
 
+    @functools.cached_property
+    def rewritten(self) -> int:
+        """How many of a prompt's last ids, such as an empty thought, the template drops in later turns."""
+        messages = [{"role": role, "content": "Go on"} for role in ("user", "assistant", "user")]
+        first, later = (self.chat.transcript().prompt(messages[:count])[0] for count in (1, 3))
+        return len(first) - len(os.path.commonprefix([first, later]))
+
     def agent(self, job: Job, tools: Sequence[Tool], session: Session) -> Agent:
         return ModelAgent(self, job, tools, Conversations(self.chat, self.config.max_turns))
 
@@ -167,6 +176,7 @@ class ModelAgent(Agent):
             job.group,
             stopped if stop or watch else None,
             job.cutoffs if job.temperature else NO_CUTOFFS,
+            self._policy.rewritten + len(lead),
         )
         sample = yield self._policy.sampler.submit(request)
         self._transcript, self._ids, self._turns = transcript, self._ids + sample.ids, self._turns + 1
@@ -175,6 +185,9 @@ class ModelAgent(Agent):
             self._conversations.keep(
                 [*messages, action.to_message(0)], asked.tools, asked.template, transcript
             )
+        routes = b""
+        if sample.routes is not None and (self._policy.record_hint or not job.hint):
+            routes = sample.routes[0 if starts_segment else -len(context) - len(sample.ids) :].tobytes()
         return action, Turn(
             truncated=sample.truncated,
             context=context,
@@ -182,6 +195,7 @@ class ModelAgent(Agent):
             tokens=sample.ids,
             logprobs=sample.logprobs,
             pieces=chat.pieces(sample.ids),
+            routes=base64.b64encode(routes).decode(),
         )
 
     def close(self) -> None:

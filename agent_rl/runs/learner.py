@@ -15,6 +15,7 @@ from agent_rl.errors import describe
 from agent_rl.errors import UsageError
 from agent_rl.model import Model, Variables
 from agent_rl.methods import hints
+from agent_rl.learning import routes
 from agent_rl.learning import packing
 from agent_rl.learning import scoring
 from agent_rl.learning import update
@@ -135,7 +136,15 @@ class Learner:
     ) -> np.ndarray:
         batch, config = lesson.batch, self._config
         pack_tokens = hints.pack_tokens(config) if opening else config.optimizer.pack_tokens
-        return batch.logprobs(model, batch.segments(indices, opening), lesson.temperature, pack_tokens, meter)
+        segments = batch.segments(indices, opening)
+        if all(model.variables.get(name) is part for name, part in self.state["trainable"].items()):
+            segments = self._routed(segments, batch.episodes, model)
+        return batch.logprobs(model, segments, lesson.temperature, pack_tokens, meter)
+
+    def _routed(self, segments: list[packing.Segment], episodes: Any, model: Model) -> list[packing.Segment]:
+        """Only the model that chose the routes replays them."""
+        acted = not self._config.teacher.acts
+        return routes.replayed(segments, episodes, model.architecture) if acted else segments
 
     def learn(
         self, lesson: Lesson, rate: float, step: int, meter: Meter
@@ -161,6 +170,7 @@ class Learner:
         loss, norm = np.mean(finite, axis=0).tolist() if finite else [math.nan if results else 0.0] * 2
         row = {"loss": loss, "grad_norm": norm, "learning_rate": rate, "updates": len(finite)}
         assert before is not None
+        row |= routes.load(batch.episodes, self._model.architecture)
         return row | {"non_finite_updates": len(results) - len(finite)}, before
 
     def gradient(
@@ -169,7 +179,7 @@ class Learner:
         """The summed gradient and loss of these episodes, and their log-probabilities."""
         model, batch = self._model, lesson.batch
         packs = packing.pack(
-            batch.segments(trained),
+            self._routed(batch.segments(trained), batch.episodes, model),
             scoring.batch_rows(model.mesh),
             self._config.optimizer.pack_tokens,
             batch.room,

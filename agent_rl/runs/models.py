@@ -23,10 +23,10 @@ from agent_rl.model import (
     load_pretrained,
     locate,
     make_mesh,
-    product,
     read_architecture,
     rounding,
 )
+from agent_rl.model.variables import merge_lora
 from agent_rl.runs.store import folder
 from agent_rl.data import storage
 from agent_rl.runs.store.checkpoints import BASE, Checkpoints, CheckpointId
@@ -175,7 +175,9 @@ def new_student(config: Config, described: epath.Path, mesh: Mesh) -> Model:
     if config.model.name == SCRATCH:
         variables = {"params": init_params(arch, key, mesh)}
     else:
-        variables = {"params": _merged(load_model(config.model.name, dtype, mesh=mesh))}
+        base = load_model(config.model.name, dtype, mesh=mesh)
+        variables = {"params": merge_lora(base.variables, base.architecture, dtype)}
+        del base  # Its unmerged matrices would stay on the devices.
     if arch.lora_rank:
         variables["lora"] = init_lora(arch, key, mesh)
     return _spread(Model(arch, variables, mesh, dtype, described), config)
@@ -187,21 +189,3 @@ def _spread(model: Model, config: Config) -> Model:
         return model
     params = rounding.spread(model.variables["params"], seeds.derive(config.seed, "cells") % 2**31)
     return dataclasses.replace(model, variables={"params": params})
-
-
-def _merged(model: Model) -> Variables:
-    """The model's `params` with its adapter, if it has one, added in."""
-    params, arch = model.variables["params"], model.architecture
-    if "lora" not in model.variables:
-        return params
-
-    def merge(kernel: jax.Array, factors: Variables) -> jax.Array:
-        change = product("lir,lro->lio", factors["a"], factors["b"]) * (arch.lora_alpha / arch.lora_rank)
-        return kernel + change
-
-    layers = dict(params["layers"])
-    for name, factors in model.variables["lora"]["layers"].items():
-        kernel = layers[name]["kernel"]
-        merged = jax.jit(merge, out_shardings=kernel.sharding)(kernel, factors)
-        layers[name] = layers[name] | rounding.cast({"kernel": merged}, model.dtype)
-    return params | {"layers": layers}

@@ -12,7 +12,7 @@ from agent_rl.chat import Chat
 from agent_rl.config import SCRATCH, Config
 from agent_rl.envs.protocol import Env
 from agent_rl.errors import UsageError
-from agent_rl.model import Model, make_mesh
+from agent_rl.model import Model, make_mesh, passed_over
 from agent_rl.methods.skill_sd.library import Library
 from agent_rl.methods.skill_sd.skill import Skill, key_of, read_skills
 from agent_rl.methods.skill_sd.writers import make_writer
@@ -207,3 +207,4 @@ def _copy_description(source: epath.Path, chat: Chat, target: epath.Path) -> Non
     with storage.writing(target):
         chat.save(target)
         (target / "config.json").write_bytes((source / "config.json").read_bytes())
+        passed_over.keep(source, target)

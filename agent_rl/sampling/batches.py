@@ -11,6 +11,7 @@ from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.sampling.cache import Blocks, Reader, Table
 from agent_rl.sampling.pages import Context
 from agent_rl.sampling.programs import Chunk, Rows
+from agent_rl.sampling.states import SCRATCH_STATE
 
 SHORT_BLOCK, _LONG_BLOCK = 16, 128
 _SIBLINGS = 8
@@ -19,14 +20,17 @@ _SIBLINGS = 8
 
 @dataclasses.dataclass
 class Span:
-    """The tokens of a context from `start` on, which are not cached yet."""
+    """The tokens of a context from `start` to `stop`, and the slots of its state before and after them."""
 
     context: Context
     slots: np.ndarray
     start: int
+    stop: int
+    source: int = SCRATCH_STATE
+    target: int = SCRATCH_STATE
 
     def __len__(self) -> int:
-        return len(self.context.ids) - self.start
+        return self.stop - self.start
 
 
 @dataclasses.dataclass
@@ -41,6 +45,8 @@ class Row:
     fed: list[int]
     """The prompt's last token, then the sampled ones."""
     cutoffs: Cutoffs = NO_CUTOFFS
+    states: tuple[int, int] = (SCRATCH_STATE, SCRATCH_STATE)
+    """The slots of its prompt's state and of its own."""
     logprobs: list[float] = dataclasses.field(default_factory=list)
 
 
@@ -48,7 +54,7 @@ def empty_chunk(replicas: int, size: int, block: int, entries: int) -> Chunk:
     """Short blocks are half empty on average, so they come in twice the number; long ones need a spare."""
     blocks = 2 * size // block if block == SHORT_BLOCK else size // block + 1
     reader = Reader(_empty_table(replicas, blocks, entries), _empty_blocks(replicas, blocks, block, size))
-    return Chunk(*np.zeros((3, replicas, size), np.int32), reader)  # type: ignore
+    return Chunk(*np.zeros((3, replicas, size), np.int32), reader, np.zeros((replicas, blocks, 3), np.int32))  # type: ignore
 
 
 def empty_rows(replicas: int, count: int, steps: int, entries: int) -> Rows:
@@ -60,7 +66,8 @@ def empty_rows(replicas: int, count: int, steps: int, entries: int) -> Rows:
         _empty_table(replicas, blocks, entries), _empty_blocks(replicas, blocks, _SIBLINGS, count)
     )
     own = Reader(_empty_table(replicas, count, entries), None)
-    return Rows(token, position, budget, np.zeros(shape, np.float32), slots, uniforms, shared, own)  # type: ignore
+    temperature, states = np.zeros(shape, np.float32), np.zeros((*shape, 2), np.int32)
+    return Rows(token, position, budget, temperature, slots, uniforms, shared, own, states)  # type: ignore
 
 
 def next_chunk(queues: Sequence[collections.deque[Span]], sizes: Sequence[int], entries: int) -> Chunk:
@@ -86,8 +93,9 @@ def next_chunk(queues: Sequence[collections.deque[Span]], sizes: Sequence[int], 
             blocks.tokens[replica, index] = np.minimum(used + np.arange(block), target[-1])
             blocks.places[replica, target] = index * block + np.arange(count)
             _enter(table, (replica, index), span.context, slice(None))
+            chunk.states[replica, index] = span.source, span.target, count
             used += count
-            span.start += count
+            span.start, span.source = span.start + count, span.target
             if not len(span):
                 queue.popleft()
     return chunk
@@ -105,7 +113,7 @@ def next_rows(replicas: Sequence[Sequence[Row]], count: int, steps: int, entries
             rows.budget[at], rows.temperature[at] = len(uniforms), row.temperature
             rows.slots[at][: len(uniforms)] = row.slots[position : position + steps]
             rows.uniforms[at][: len(uniforms)] = uniforms
-            cutoffs[at] = row.cutoffs
+            cutoffs[at], rows.states[at] = row.cutoffs, row.states[1] if done else row.states
         _share(rows, replica, members)
     return rows if (cutoffs == NO_CUTOFFS).all() else rows._replace(cutoffs=cutoffs)  # type: ignore
 

@@ -1,7 +1,9 @@
 """The cache on the device, and attention over its pages."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +12,21 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from agent_rl.model import BATCH, Architecture, RunningSoftmax, device_kind, product, storage_dtype
+from agent_rl.model.kinds import Attention, DeltaNet
+from agent_rl.model.sharding import repeat_heads
 
 PAGES_PER_READ = 4
 """Attention reads this many pages at a time, and stops after the last that is filled."""
 
-Cache = tuple[Array, Array]
-"""Keys and values, each [devices × layers × pages × a device's kv_heads, page size, head_dim].
+Cache = dict[str, tuple[Array, Array]]
+"""Keys and values for each shape of head: [devices × layers × pages × a device's heads, page size, dim].
 
 With an axis for the heads, a CPU would copy the whole cache in every layer of a model that has only one.
 """
+STATES = "states"
+"""The part with DeltaNet's states and its convolution's last inputs: [devices × layers × slots, ...]."""
 
-_CACHE = P((*BATCH, "tensor"))
+CACHE = P((*BATCH, "tensor"))
 _HEADS = P(BATCH, None, "tensor")
 _FAR = 2**30
 _CPU_QUERIES = 256
@@ -72,23 +78,37 @@ class Reader(NamedTuple):
         return _Places(queries, keys.reshape(*counts.shape[:-1], -1), -(-filled // PAGES_PER_READ))
 
 
-def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, dtype: str) -> jax.ShapeDtypeStruct:
-    """The shape of the keys, and of the values."""
-    shape = (mesh.size // mesh.shape["tensor"] * arch.layers * pages * arch.kv_heads, size, arch.head_dim)
-    return jax.ShapeDtypeStruct(shape, storage_dtype(dtype, mesh), sharding=NamedSharding(mesh, _CACHE))
+def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, states: int, dtype: str) -> Any:
+    """The shapes of a cache in which each replica has so many `pages` of `size` tokens, and `states`."""
+    tensor, cache = mesh.shape["tensor"], {}
+
+    def array(count: int, *shape: int, dtype: str = "float32") -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((mesh.size * count, *shape), dtype, sharding=NamedSharding(mesh, CACHE))
+
+    for mixer, layers in arch.caches.items():
+        if isinstance(mixer, DeltaNet):
+            tail = (mixer.taps - 1, mixer.key_heads // tensor, mixer.channels // mixer.key_heads)
+            state = (mixer.value_heads // tensor, mixer.key_dim, mixer.value_dim)
+            cache[STATES] = (array(layers * states, *state), array(layers * states, *tail))
+        else:
+            heads = math.lcm(mixer.kv_heads, tensor) // tensor
+            keys = array(layers * pages * heads, size, mixer.head_dim, dtype=storage_dtype(dtype, mesh))
+            cache[f"{mixer.kv_heads}x{mixer.head_dim}"] = (keys, keys)
+    return cache
 
 
 def paged_attention(
     cache: Cache,
-    layers: int,
+    arch: Architecture,
     positions: Int[Array, "replicas tokens"],
     slots: Int[Array, "replicas tokens"],
     readers: Sequence[Reader],
 ) -> Callable[..., tuple[Array, Cache]]:
     """The decoder's `attend`: writes each token's key and value to its slot, then reads through `readers`."""
-    places = [reader.places(positions, cache[0].shape[-2]) for reader in readers]
+    sizes = {keys.shape[-2] for name, (keys, _) in cache.items() if name != STATES}
+    places = [reader.places(positions, size) for reader in readers for size in sizes]
 
-    def on_device(cache: Cache, sharded: tuple, layer: Array, window: Array) -> tuple[Array, Cache]:
+    def on_device(layers: int, cache: tuple, sharded: tuple, layer: Array, window: Array) -> tuple:
         (q, k, v), (slots, readers, places) = jax.tree.map(lambda x: x[0], sharded)
         (_, size, dim), kv_heads = cache[0].shape, k.shape[1]
         first = layer * (len(cache[0]) // kv_heads // layers)
@@ -113,9 +133,12 @@ def paged_attention(
     def attend(
         q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Cache
     ) -> tuple[Array, Cache]:
-        specs = (_CACHE, (_HEADS, P(BATCH)), P(), P())
-        mapped = jax.shard_map(on_device, in_specs=specs, out_specs=(_HEADS, _CACHE), check_vma=False)
-        return mapped(cache, ((q, k, v), (slots, readers, places)), layer, window)
+        name, specs = "{}x{}".format(*k.shape[2:]), (CACHE, (_HEADS, P(BATCH)), P(), P())
+        run = functools.partial(on_device, arch.caches[Attention(k.shape[2], k.shape[3])])
+        mapped = jax.shard_map(run, in_specs=specs, out_specs=(_HEADS, CACHE), check_vma=False)
+        inputs = (q, repeat_heads(k), repeat_heads(v))
+        out, stored = mapped(cache[name], (inputs, (slots, readers, places)), layer, window)
+        return out, cache | {name: stored}
 
     return attend
 
@@ -123,7 +146,7 @@ def paged_attention(
 def _read(
     q: Float[Array, "blocks queries heads dim"],
     softmax: RunningSoftmax,
-    cache: Cache,
+    cache: tuple[Array, Array],
     pages: Int[Array, "blocks kv_heads entries"],
     places: _Places,
     window: Array,

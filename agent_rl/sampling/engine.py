@@ -5,7 +5,6 @@ A sampler uses the devices of its own host only, so hosts need not agree on anyt
 """
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -18,46 +17,19 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.errors import UsageError
 from agent_rl.model import BATCH, Architecture
 from agent_rl.sampling import batches, memory, programs
 from agent_rl.sampling.cache import PAGES_PER_READ, abstract_cache
 from agent_rl.sampling.pages import Pages
+from agent_rl.sampling.requests import Request, Sample, SampleFuture
+from agent_rl.sampling.states import FEWEST_STATES, STATES_PER_EPISODE, States
 from agent_rl.sampling.weights import sampling_copy
 
 DECODE_STEPS = 32
 """Tokens that one device call may sample. Stop strings are looked for between calls, so they get fewer."""
 _STEPS_WITH_STOP_STRINGS = 8
 _FEWEST_ROWS = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    episode: int
-    """An episode's context stays cached until `release`. Lower numbers go first."""
-    ids: Sequence[int]
-    """The whole context. What is cached of it, by any episode, is not computed again."""
-    max_tokens: int
-    temperature: float
-    seed: int
-    group: int = 0
-    """Requests of one group go to one replica, where they share their prompt."""
-    stopped: Callable[[Sequence[int]], bool] | None = None
-    """Whether these sampled ids hold a stop string."""
-    cutoffs: Cutoffs = NO_CUTOFFS
-
-
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    ids: list[int]
-    """With the stop id, or the token that completed a stop string."""
-    logprobs: list[float]
-    truncated: bool
-
-
-class SampleFuture(concurrent.futures.Future):
-    """A sample that only calls of `Engine.advance` bring closer."""
 
 
 class Engine:
@@ -95,13 +67,21 @@ class Engine:
         self.unload()
 
     def size_cache(self, free: int | None) -> None:
-        """Sets `cache_tokens` and `cache_shape` for devices with `free` bytes each, or None for a CPU."""
-        numbers = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_dim // self.mesh.shape["tensor"]
-        affordable = memory.cache_bytes(free) // (numbers * jnp.dtype(self.dtype).itemsize)
+        """Sets the cache's sizes and its shape for devices with `free` bytes each, or None for a CPU."""
+        token, state = (
+            memory.device_bytes(abstract_cache(self.arch, self.mesh, pages, 1, states, self.dtype))
+            for pages, states in ((1, 0), (0, 1))
+        )
+        budget = memory.cache_bytes(free)
+        useful = FEWEST_STATES + STATES_PER_EPISODE * -(-self.concurrency // self.replicas)
+        self.state_count = state and max(FEWEST_STATES, min(useful, budget // 2 // state))
+        affordable = (budget - self.state_count * state) // max(token, 1)
         tokens = self._chosen_tokens or max(self.max_tokens, min(self._useful_tokens, affordable))
         pages = -(-tokens // self.page_size)
         self.cache_tokens, self._page_count = pages * self.page_size, 1 + pages
-        self.cache_shape = abstract_cache(self.arch, self.mesh, self._page_count, self.page_size, self.dtype)
+        self.cache_shape = abstract_cache(
+            self.arch, self.mesh, self._page_count, self.page_size, self.state_count, self.dtype
+        )
 
     def load(self, variables: Any, own: Collection[str] = ()) -> None:
         """Samples from `variables` from now on. The parts named in `own` are copied whatever their form."""
@@ -118,7 +98,7 @@ class Engine:
         """Begins with an empty cache, so that nothing depends on what was sampled before."""
         self.size_cache(memory.free_bytes(self.mesh.devices.flat[0]))
         self._forget()
-        self._cache = (_zeros(self.cache_shape)(), _zeros(self.cache_shape)())
+        self._cache = jax.tree.map(lambda like: _zeros(like)(), self.cache_shape)
         try:
             yield self
         finally:
@@ -151,22 +131,31 @@ class Engine:
     def release(self, episode: int) -> None:
         for pages in self._pages:
             pages.release(episode)
+        for states in self._states:
+            states.release(episode)
 
     def advance(self) -> None:
         """Admits the requests that fit, and decodes until about half of the replies are complete."""
         with jax.set_mesh(self.mesh):
-            queues = self._admit()
+            queues, routed = self._admit(), []
             while any(queues):
                 chunk = batches.next_chunk(queues, self.chunk_sizes, self.table_entries)
                 self.computed_slots += chunk.tokens.size
-                self._cache = programs.prefill(
+                self._cache, routes = programs.prefill(
                     self._variables, self._cache, self._put(chunk), arch=self.arch, dtype=self.dtype
                 )
+                routed += [] if routes is None else [(chunk.slots, routes)]
+            for slots, routes in routed:
+                self._routes[np.arange(self.replicas)[:, None], slots] = routes
             if any(self._running):
                 self._decode()
 
     def _forget(self) -> None:
         self._pages = self._new_pages()
+        self._states = [States(self.state_count) for _ in self._pages] if self.state_count else []
+        if experts := self.arch.experts:  # By the slot of each token's key.
+            slots = (self.replicas, self._page_count * self.page_size)
+            self._routes = np.zeros((*slots, self.arch.routed_layers, experts.active), experts.index_type)
         self._waiting: list[tuple[Request, SampleFuture]] = []
         self._running: list[list[tuple[Request, SampleFuture, batches.Row]]] = [[] for _ in self._pages]
 
@@ -177,7 +166,7 @@ class Engine:
         return jax.device_put(arrays, NamedSharding(self.mesh, P(BATCH)))
 
     def _admit(self) -> list[collections.deque[batches.Span]]:
-        queues: list[collections.deque[batches.Span]] = [collections.deque() for _ in self._pages]
+        new: list[list[tuple[Request, batches.Row, int]]] = [[] for _ in self._pages]
         waiting, self._waiting = sorted(self._waiting, key=lambda item: item[0].episode), []
         full = set()
         for request, future in waiting:
@@ -186,6 +175,8 @@ class Engine:
             # The oldest request may displace others only when nothing else runs, so episodes that do not
             # all fit go through in turn and do not keep evicting each other.
             skipped = replica in full and not pages.holds(request.episode)
+            if self._states and len(self._running[replica]) == self._states[replica].most_replies:
+                skipped = True
             idle = not self._running[replica]
             admitted = None if skipped else pages.admit(request.episode, ids, request.max_tokens, idle)
             if admitted is None:
@@ -193,14 +184,10 @@ class Engine:
                 self._waiting.append((request, future))
                 continue
             context, cached = admitted
-            slots = pages.slots(context)
-            if cached < len(ids):
-                queues[replica].append(batches.Span(context, slots, cached))
-                self.computed_tokens += len(ids) - cached
             uniforms = np.random.default_rng(request.seed).random((request.max_tokens, 2), np.float32)
             row = batches.Row(
                 context,
-                slots,
+                pages.slots(context),
                 uniforms,
                 request.temperature,
                 request.group,
@@ -208,7 +195,25 @@ class Engine:
                 request.cutoffs,
             )
             self._running[replica].append((request, future, row))
+            new[replica].append((request, row, cached))
+        queues = [collections.deque(self._spans(replica, admitted)) for replica, admitted in enumerate(new)]
+        self.computed_tokens += sum(len(span) for queue in queues for span in queue)
         return queues
+
+    def _spans(
+        self, replica: int, admitted: list[tuple[Request, batches.Row, int]]
+    ) -> Iterator[batches.Span]:
+        """What each request lacks. All are known by now, so one leaves a state wherever a later one forks."""
+        forks = {row.context.ids[:cached].tobytes() for _, row, cached in admitted} if self._states else set()
+        for request, row, cached in admitted:
+            ids = row.context.ids
+            stretches: Sequence[tuple] = [(cached, len(ids))] if cached < len(ids) else []
+            if self._states:
+                dropped = max(0, request.rewritten - 1)  # The last id is not among `ids`.
+                stretches, row.states = self._states[replica].admit(
+                    request.episode, ids, cached, dropped, forks
+                )
+            yield from (batches.Span(row.context, row.slots, *stretch) for stretch in stretches)
 
     def _decode(self) -> None:
         count = decode_rows(max(map(len, self._running)))
@@ -226,7 +231,7 @@ class Engine:
             dtype=self.dtype,
             stop_ids=self.stop_ids,
         )
-        tokens, logprobs = jax.device_get(results)
+        tokens, logprobs, routes = jax.device_get(results)
         lengths = (tokens >= 0).sum(axis=-1)
         self.computed_tokens += int(lengths.sum())
         self.computed_slots += lengths.size * int(lengths.max())
@@ -235,10 +240,21 @@ class Engine:
                 length = lengths[replica, index]
                 row.fed += tokens[replica, index, :length].tolist()
                 row.logprobs += logprobs[replica, index, :length].tolist()
+                if routes is not None:
+                    end = len(row.context.ids) + len(row.logprobs)
+                    self._routes[replica, row.slots[end - length : end]] = routes[replica, index, :length]
                 if sample := self._complete(request, row, length):
-                    self._pages[replica].finish(request.episode, np.asarray(row.fed[:-1], np.int32))
-                    future.set_result(sample)
+                    future.set_result(self._finish(replica, request, row, sample))
             running[:] = [item for item in running if not item[1].done()]
+
+    def _finish(self, replica: int, request: Request, row: batches.Row, sample: Sample) -> Sample:
+        self._pages[replica].finish(request.episode, np.asarray(row.fed[:-1], np.int32))
+        if self._states:
+            self._states[replica].finish(request.episode, row.context.ids, row.states[1])
+        if not self.arch.experts:
+            return sample
+        slots = row.slots[: len(request.ids) + len(sample.ids) - 1]
+        return dataclasses.replace(sample, routes=self._routes[replica, slots])
 
     def _complete(self, request: Request, row: batches.Row, new: int) -> Sample | None:
         """The finished sample, if one of the row's `new` latest tokens ends it."""

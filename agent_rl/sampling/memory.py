@@ -1,5 +1,6 @@
 """How much of a device the cache may take. A run and `agent-rl plan` both go by this."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,6 +13,11 @@ _STEP = 2**29
 def cache_bytes(free: int | None) -> int:
     """Three quarters of the free memory. The rest is for prefill and decode to work in."""
     return _CPU_CACHE_BYTES if free is None else max(0, free * 3 // 4 // _STEP * _STEP)
+
+
+def device_bytes(shapes: Any) -> int:
+    """What each device holds of a tree of sharded arrays."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 
 def free_bytes(device: Any) -> int | None:

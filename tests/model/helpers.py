@@ -38,7 +38,7 @@ def with_lora(model, trained=True):
     """The model with an adapter, whose scale `alpha / rank` is not 1."""
     arch = dataclasses.replace(model.architecture, lora_rank=4, lora_alpha=6.0)
     lora, rng = init_lora(arch, jax.random.key(0), model.mesh), np.random.default_rng(0)
-    for factors in lora["layers"].values() if trained else ():
+    for factors in [one for stack in lora.values() for one in stack.values()] if trained else ():
         b = rng.normal(0, 0.1, factors["b"].shape).astype(np.float32)
         factors["b"] = jax.make_array_from_callback(b.shape, factors["b"].sharding, b.__getitem__)
     return dataclasses.replace(model, architecture=arch, variables=model.variables | {"lora": lora})

@@ -67,7 +67,7 @@ def test_yarns_options_give_the_frequencies_of_transformers(options):
     [
         ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3, gemma3_text"),
         ({"model_type": None}, "model_type None"),
-        ({"model_type": "qwen3_moe", "num_experts": 128}, "mixture of experts"),
+        ({"model_type": "qwen3", "num_experts": 128}, "mixture of experts"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"bits": 4}}, "quantised"),

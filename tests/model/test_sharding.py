@@ -61,7 +61,7 @@ def test_one_axis_may_take_the_other_devices():
         ((-1, 16, 1), "does not fit 8 device"),
         ((-1, -1, 1), "at most one axis"),
         ((0, 1, 1), "positive sizes"),
-        ((1, 2, 4), r"key-value heads \(2\). Set tensor to a divisor of 2"),
+        ((1, 1, 8), r"heads \(4\). Set tensor to a divisor of 4"),
     ],
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_the_cure(sizes, cause):

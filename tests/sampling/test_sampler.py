@@ -12,6 +12,7 @@ from agent_rl.learning.speed import Meter
 from agent_rl.sampling import Engine, Request, batches, programs
 from agent_rl.sampling.draws import choose
 from agent_rl.sampling.engine import decode_rows
+from agent_rl.sampling.memory import device_bytes
 from agent_rl.sampling.pages import Pages
 from agent_rl.sampling.weights import host_mesh
 from tests.model.plain import plain_logprobs
@@ -174,9 +175,9 @@ def test_decoding_never_copies_the_cache(kv_heads):
     arch = dataclasses.replace(ARCH, kv_heads=kv_heads)
     model = random_model(arch=arch)
     sampler = Engine(arch, model.mesh, "float32", (1,), LENGTH, 8, cache_tokens=2**16)
-    rows, cache = batches.empty_rows(1, 8, 4, sampler.table_entries), (sampler.cache_shape,) * 2
+    rows, cache = batches.empty_rows(1, 8, 4, sampler.table_entries), sampler.cache_shape
     with jax.set_mesh(model.mesh):
         lowered = programs.decode.lower(
             model.variables, cache, rows, 0, arch=arch, dtype="float32", stop_ids=(1,)
         )
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * sampler.cache_shape.size / 10
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < device_bytes(cache) / 20

@@ -1,0 +1,3 @@
+from tests.model.conftest import checkpoint_of
+
+__all__ = ["checkpoint_of"]
