@@ -48,6 +48,9 @@ class ModelConfig:
         "begun keeps its own.",
     )
     thinking: bool | None = key(None, "The chat template's `enable_thinking`; unset leaves its default.")
+    tool_syntax: Literal["auto", "json_list"] = key(
+        "auto", "How calls are written. `auto` follows the chat template; SmolLM2-1.7B knows `json_list`."
+    )
     lora_rank: int = key(0, "Train an adapter of this rank over frozen weights; 0 trains all.", least=0)
     lora_alpha: float = key(32.0, "The adapter's output is scaled by `lora_alpha / lora_rank`.", above=0)
     remat: Literal["full", "products", "none"] = key(
@@ -276,6 +279,9 @@ class EvalConfig:
     max_test_tasks: int = key(128, "Test tasks to use, at most; 0 switches it off.", least=0)
     temperatures: tuple[float, ...] = key((0.7, 0.0), "Temperatures of the test.", least=0)
     samples: int = key(1, "Episodes for each task at temperatures above 0.", least=1)
+    top_k: int = key(0, "Draw from so many of the likeliest tokens; 0 keeps all.", least=0, below=2**31)
+    top_p: float = key(1.0, "Draw from the likeliest tokens that hold this probability.", above=0, most=1)
+    min_p: float = key(0.0, "Draw no token below this share of the largest probability.", least=0, most=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,14 @@ REFUSED = "refused/"
 """With a parameter's name after it, the metric that counts a harness's requests that were refused for it."""
 
 
+def refuse_media(message: Message) -> None:
+    """Only the text side of a model is loaded. Ollama puts images under a key of their own."""
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    kinds = [part.get("type") for part in parts if isinstance(part, dict) and part.get("text") is None]
+    if kind := "image" if message.get("images") else next(filter(None, kinds), None):
+        raise UsageError(f"A message's content must be text, but it holds {kind!r:.40}. Leave that out.")
+
+
 def plain_message(message: Any) -> Message:
     """A message from outside with only the fields that a model sees, and its content as one text."""
     roles = ("system", "developer", "user", "assistant", "tool")
@@ -32,6 +40,7 @@ def plain_message(message: Any) -> Message:
         message = {**message, "tool_calls": [{"function": message["function_call"]}]}
     if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
         message = {**message, "reasoning_content": message["reasoning"]}  # vLLM's name for it.
+    refuse_media(message)
     content = message.get("content") or message.get("refusal") or ""
     try:
         parts = [content] if isinstance(content, str) else [part["text"] for part in content]
@@ -188,6 +197,8 @@ class Turn:
     """Who made the action, in a decision method."""
     irreversible_error: bool | None = None
     """Whether it was a wrong call of an irreversible tool, where the gold action is known."""
+    routes: str = ""
+    """In base64, the experts that the sampler chose for the tokens that it took in this turn."""
 
 
 class End(enum.StrEnum):
@@ -244,10 +255,12 @@ class Episode:
             answers = [message["content"] for message in self.messages[start + 1 : stop]]
             yield Action.from_message(self.messages[start]), answers
 
-    def to_record(self) -> dict[str, Any]:
-        """This episode as a JSON object."""
+    def to_record(self, routes: bool = False) -> dict[str, Any]:
+        """This episode as a JSON object. Its `routes` are large, and serve only the next update."""
         task = {**vars(self.task), "data": dict(self.task.data)}
         turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
+        for turn in () if routes else turns:
+            del turn["routes"]
         return stamped({**vars(self), "task": task, "turns": turns}, EPISODE_VERSION)
 
     @classmethod

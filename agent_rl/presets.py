@@ -79,10 +79,10 @@ def resolve(source: Any, overrides: Sequence[str] = ()) -> Config:
         else:
             values[name] = _parse(text, fields[name].type) if name in fields else text
     for name in sorted(values.keys() - fields.keys()):
-        if name.rpartition(".")[2] in ("top_p", "top_k"):
+        if (leaf := name.rpartition(".")[2]) in ("top_p", "top_k", "min_p"):
             raise UsageError(
                 f"{name} is not supported: a cut distribution would bias the probability ratios. "
-                "Lower rollout.temperature instead."
+                f"Lower rollout.temperature instead, or set eval.{leaf} for evaluation."
             )
         same_leaf = [known for known in fields if known.endswith("." + name.rpartition(".")[2])]
         raise unknown("config key", name, same_leaf or fields)

@@ -7,7 +7,7 @@ import numpy as np
 from agent_rl.chat import Chat
 from agent_rl.episode import Episode, Message
 from agent_rl.errors import UsageError
-from agent_rl.learning import options, scoring
+from agent_rl.learning import options, routes, scoring
 from agent_rl.learning.batch import Batch
 from agent_rl.learning.packing import Segment
 from agent_rl.model import Model
@@ -50,7 +50,7 @@ def score(
     if context:
         segments = [part for at in indices for part in _by_turn(batch, at, model.chat, opening, context)]
     else:
-        segments = batch.segments(indices, opening)
+        segments = routes.replayed(batch.segments(indices, opening), batch.episodes, model)
     if (longest := max((len(segment.ids) for segment in segments), default=0)) > arch.context:
         raise UsageError(f"{longest} tokens are more than the model's context of {arch.context}.")
     if any(segment.ids.max() >= arch.vocab_size for segment in segments):

@@ -10,7 +10,8 @@ import optax
 
 from agent_rl import runtime, seeds
 from agent_rl.errors import UsageError
-from agent_rl.model import Model, Variables, init_lora, product, rounding, shardings
+from agent_rl.model import Model, Variables, init_lora, rounding, shardings
+from agent_rl.model.variables import merge_lora
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,7 +73,7 @@ def begin(model: Model, optimizer: optax.GradientTransformation) -> State:
 def for_training(model: Model, lora_rank: int, lora_alpha: float, seed: int) -> Model:
     """What is trained is float32, and spread in its bfloat16 cells, or small updates would round away."""
     arch = dataclasses.replace(model.architecture, lora_rank=lora_rank, lora_alpha=lora_alpha)
-    variables = {"params": _merged(model)}
+    variables = {"params": merge_lora(model.variables, model.architecture, model.dtype)}
     if lora_rank:  # Its zeros have cells of no width, and the rest is random.
         variables["lora"] = init_lora(arch, weights_key(seed), model.mesh)
     elif any(leaf.dtype != jnp.float32 for leaf in jax.tree.leaves(variables)):
@@ -97,21 +98,3 @@ def training_layout(tree: Any) -> Any:
 @functools.partial(jax.jit, static_argnames="optimizer")
 def _new_moments(weights: Variables, optimizer: optax.GradientTransformation) -> Any:
     return training_layout(optimizer.init(weights))
-
-
-def _merged(model: Model) -> Variables:
-    """The model's `params` with its adapter, if it has one, added in."""
-    params, arch = model.variables["params"], model.architecture
-    if "lora" not in model.variables:
-        return params
-
-    def merge(kernel: jax.Array, factors: Variables) -> jax.Array:
-        change = product("lir,lro->lio", factors["a"], factors["b"]) * (arch.lora_alpha / arch.lora_rank)
-        return kernel + change
-
-    layers = dict(params["layers"])
-    for name, factors in model.variables["lora"]["layers"].items():
-        kernel = layers[name]["kernel"]
-        merged = jax.jit(merge, out_shardings=kernel.sharding)(kernel, factors)
-        layers[name] = layers[name] | rounding.cast({"kernel": merged}, model.dtype)
-    return params | {"layers": layers}

@@ -9,7 +9,7 @@ import numpy as np
 
 from agent_rl import seeds, stopping
 from agent_rl.errors import UsageError, unknown
-from agent_rl.learning import packing, programs, scoring
+from agent_rl.learning import packing, programs, routes, scoring
 from agent_rl.learning.batch import Batch
 from agent_rl.learning.contexts import score
 from agent_rl.learning.options import DECISIONS_PER_TOKEN
@@ -89,6 +89,7 @@ def update(
     mean, norm = np.mean(finite, axis=0).tolist() if finite else [math.nan if results else 0.0] * 2
     metrics = {"loss": mean, "grad_norm": norm, "updates": len(finite)}
     metrics["non_finite_updates"] = len(results) - len(finite)
+    metrics |= routes.load(batch.episodes, model.architecture)
     return State(with_weights(model, {}, version=state.version + 1), state.optimizer, moments), metrics
 
 
@@ -113,7 +114,8 @@ def gradient(
     values, results, mesh = [], [], model.mesh
     with jax.set_mesh(mesh):
         total = programs.zeros_like(trainable(model))
-        for packed in packing.pack(batch.segments(indices), scoring.batch_rows(mesh), pack_tokens, room):
+        segments = routes.replayed(batch.segments(indices), batch.episodes, model)
+        for packed in packing.pack(segments, scoring.batch_rows(mesh), pack_tokens, room):
             origins = packed.origins
             arrays = (packed.pack, jax.tree.map(lambda x, at=origins: x[at], signals), origins >= 0)
             total, value, logp = programs.accumulate(

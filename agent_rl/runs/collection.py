@@ -20,8 +20,8 @@ from agent_rl.runs.inference import Inference
 from agent_rl.runs.store import locks
 
 _SETTINGS = (
-    "seed", "model.thinking", "env.name", "env.harness", "env.kwargs", "env.reward", "rollout.max_",
-    "rollout.stop", "rollout.history_turns", "rollout.capped",
+    "seed", "model.thinking", "model.tool_syntax", "env.name", "env.harness", "env.kwargs", "env.reward",
+    "rollout.max_", "rollout.stop", "rollout.history_turns", "rollout.capped",
 )  # fmt: skip
 """The keys, and beginnings of keys, that decide what an episode is."""
 _DECISION_SETTINGS = ("endpoint.model",) + tuple(

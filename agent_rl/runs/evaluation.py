@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from agent_rl import seeds
 from agent_rl.config import Config
+from agent_rl.cutoffs import Cutoffs
 from agent_rl.data.runs import Row
 from agent_rl.episode import Episode, Task
 from agent_rl.rollout.environments import Environments
@@ -24,9 +25,10 @@ def summarized(envs: Environments, jobs: Sequence[Job], episodes: Sequence[Episo
 
 def evaluation_jobs(tasks: Sequence[Task], temperatures: Sequence[float], config: Config) -> list[Job]:
     """Every stage and every arm of one seed draws the same random numbers, which pairs their results."""
+    cutoffs = Cutoffs(config.eval.top_k, config.eval.top_p, config.eval.min_p)
     return [
-        Job(task, sibling, seeds.derive(config.seed, "evaluation", task.id, sibling), temperature, group)
+        Job(task, n, seeds.derive(config.seed, "evaluation", task.id, n), temperature, group, cutoffs=cutoffs)
         for group, task in enumerate(tasks)
         for temperature in dict.fromkeys(temperatures)
-        for sibling in range(config.eval.samples if temperature else 1)
+        for n in range(config.eval.samples if temperature else 1)
     ]

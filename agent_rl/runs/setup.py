@@ -15,7 +15,7 @@ from agent_rl.data import storage
 from agent_rl.envs.protocol import Env
 from agent_rl.errors import UsageError
 from agent_rl.learning.state import frozen
-from agent_rl.model import make_mesh
+from agent_rl.model import make_mesh, passed_over
 from agent_rl.runs import contract, models, scratch
 from agent_rl.runs.display import Display
 from agent_rl.runs.method import Method
@@ -76,7 +76,9 @@ def set_up(
     ]
 
     described = folder.path / "model" if resumed != START else describe(warm_start, stack)
-    run.chat = chat = Chat.load(described, False if config.decides else config.model.thinking)
+    run.chat = chat = Chat.load(
+        described, False if config.decides else config.model.thinking, config.model.tool_syntax
+    )
     hint_tokens = max(method.hint_tokens, warm_start.hint_tokens)
     models.check_fit(config.model.name, described, config, mesh, hint_tokens)
     method.check_prompts(chat)
@@ -149,3 +151,4 @@ def _copy_description(source: epath.Path, chat: Chat, target: epath.Path) -> Non
     with storage.writing(target):
         chat.save(target)
         (target / "config.json").write_bytes((source / "config.json").read_bytes())
+        passed_over.keep(source, target)

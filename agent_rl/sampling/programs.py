@@ -7,11 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import Architecture, forward, output_embedding, vocabulary_product
+from agent_rl.model import Architecture, capped, forward, output_embedding, vocabulary_product
 from agent_rl.sampling.cache import Cache, Reader, paged_attention
+from agent_rl.sampling.draws import choose
 from agent_rl.sampling.pages import SCRATCH_PAGE
+from agent_rl.sampling.recurrence import decode_recurrence, prefill_recurrence
+from agent_rl.sampling.states import SCRATCH_STATE
 
-_SPAN = 256
+Routes = Any
+"""The experts `[replicas, *tokens, layers, active]` that each token went to, or None for a dense model."""
 
 
 class Chunk(NamedTuple):
@@ -21,6 +25,8 @@ class Chunk(NamedTuple):
     positions: Int[Array, "replicas tokens"]
     slots: Int[Array, "replicas tokens"]
     reader: Reader
+    states: Int[Array, "replicas blocks 3"]
+    """The slots of each block's state before and after it, and its number of tokens."""
 
 
 class Rows(NamedTuple):
@@ -37,12 +43,21 @@ class Rows(NamedTuple):
     shared: Reader
     """The pages that several rows have in common, such as a group's prompt. They are read once for all."""
     own: Reader
+    states: Int[Array, "replicas rows 2"]
+    """The slots of the state before the latest token, and of the row's own."""
+    cutoffs: Float[Array, "replicas rows 3"] | None = None
+    """None unless some row has any, so that the usual program does not pay for them."""
 
 
 @functools.partial(jax.jit, static_argnames=("arch", "dtype"), donate_argnames="cache")
-def prefill(variables: Any, cache: Cache, chunk: Chunk, *, arch: Architecture, dtype: str) -> Cache:
-    attend = paged_attention(cache, arch.layers, chunk.positions, chunk.slots, [chunk.reader])
-    return forward(variables, arch, chunk.tokens, chunk.positions, attend, cache, dtype=dtype)[1]
+def prefill(
+    variables: Any, cache: Cache, chunk: Chunk, *, arch: Architecture, dtype: str
+) -> tuple[Cache, Routes]:
+    attend = paged_attention(cache, arch, chunk.positions, chunk.slots, [chunk.reader])
+    recur = prefill_recurrence(arch, chunk.reader.blocks, chunk.states)
+    return _forward(variables, arch, chunk.tokens, chunk.positions, attend, cache, dtype=dtype, recur=recur)[
+        1:
+    ]
 
 
 @functools.partial(jax.jit, static_argnames=("arch", "dtype", "stop_ids"), donate_argnames="cache")
@@ -55,7 +70,7 @@ def decode(
     arch: Architecture,
     dtype: str,
     stop_ids: tuple,
-) -> tuple[Cache, Int[Array, "replicas rows steps"], Float[Array, "replicas rows steps"]]:
+) -> tuple[Cache, Int[Array, "replicas rows steps"], Float[Array, "replicas rows steps"], Routes]:
     """Samples until the slots run out or no replica has more than `enough` live rows. Unused ids are -1."""
     steps = rows.slots.shape[-1]
     embedding = output_embedding(variables, arch).astype(dtype)
@@ -65,16 +80,21 @@ def decode(
         return (step < steps) & (live.sum(axis=1).max() > enough)
 
     def advance(state: tuple) -> tuple:
-        step, live, token, cache, tokens, logprobs = state
+        step, live, token, cache, tokens, logprobs, routes = state
         positions = jnp.where(live, rows.position + step, 0)
         slots = jnp.where(live, rows.slots[..., step], SCRATCH_PAGE)
-        attend = paged_attention(cache, arch.layers, positions, slots, [rows.shared, rows.own])
-        hidden, cache = forward(variables, arch, token, positions, attend, cache, dtype=dtype)
-        logits = vocabulary_product(hidden, embedding)
-        token, logprob = choose(logits, rows.temperature, rows.uniforms[:, :, step])
+        attend = paged_attention(cache, arch, positions, slots, [rows.shared, rows.own])
+        moves = jnp.where(step > 0, rows.states[..., 1:], rows.states)
+        recur = decode_recurrence(arch, jnp.where(live[..., None], moves, SCRATCH_STATE))
+        hidden, cache, chosen = _forward(
+            variables, arch, token, positions, attend, cache, dtype=dtype, recur=recur
+        )
+        routes = None if routes is None else routes.at[:, :, step].set(chosen)
+        logits = capped(vocabulary_product(hidden, embedding), arch.logit_cap)
+        token, logprob = choose(logits, rows.temperature, rows.uniforms[:, :, step], rows.cutoffs)
         tokens = tokens.at[..., step].set(jnp.where(live, token, -1))
         live &= (step + 1 < rows.budget) & ~jnp.isin(token, jnp.array(stop_ids, jnp.int32))
-        return step + 1, live, token, cache, tokens, logprobs.at[..., step].set(logprob)
+        return step + 1, live, token, cache, tokens, logprobs.at[..., step].set(logprob), routes
 
     start = (
         0,
@@ -83,34 +103,21 @@ def decode(
         cache,
         jnp.full_like(rows.slots, -1),
         jnp.zeros(rows.slots.shape),
+        _no_routes(arch, rows.slots.shape),
     )
     return jax.lax.while_loop(going, advance, start)[3:]
 
 
-def choose(
-    logits: Float[Array, "*rows vocab"], temperature: Float[Array, "*rows"], uniforms: Float[Array, "*rows 2"]
-) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
-    """A token and its log-probability. Temperature 0 is greedy, and reports the probability at 1.
-
-    It inverts the distribution function twice, for a span of the vocabulary and then within the span. That
-    is exact, and needs two random numbers where the Gumbel trick needs one for every word.
-    """
-    vocab = logits.shape[-1]
-    logits = logits / jnp.where(temperature > 0, temperature, 1.0)[..., None]
-    logits -= logits.max(axis=-1, keepdims=True)
-    padding = [(0, 0)] * (logits.ndim - 1) + [(0, -vocab % _SPAN)]
-    spans = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*logits.shape[:-1], -1, _SPAN)
-    masses = jnp.exp(spans).sum(axis=-1)
-    greedy = temperature == 0
-    span = jnp.where(greedy, spans.max(axis=-1).argmax(axis=-1), _invert(masses, uniforms[..., 0]))
-    inside = jnp.take_along_axis(spans, span[..., None, None], axis=-2)[..., 0, :]
-    offset = jnp.where(greedy, inside.argmax(axis=-1), _invert(jnp.exp(inside), uniforms[..., 1]))
-    logit = jnp.take_along_axis(inside, offset[..., None], axis=-1)[..., 0]
-    return span * _SPAN + offset, logit - jnp.log(masses.sum(axis=-1))
+def _no_routes(arch: Architecture, shape: tuple[int, ...]) -> Routes:
+    return arch.experts and jnp.zeros((*shape, arch.routed_layers, arch.experts.active), jnp.int16)
 
 
-def _invert(masses: Array, uniform: Array) -> Array:
-    """The first index with mass at which the running sum passes `uniform` of the total."""
-    running = jnp.where(masses > 0, jnp.cumsum(masses, axis=-1), 0.0)
-    total = running.max(axis=-1, keepdims=True)
-    return jnp.argmax((running > uniform[..., None] * total) | (running == total), axis=-1)
+def _forward(
+    variables: Any, arch: Architecture, tokens: Array, positions: Array, attend: Any, cache: Any, **more: Any
+) -> tuple[Array, Cache, Routes]:
+    def record(chosen: Array, layer: Array, cache: Any) -> tuple[Array, Any]:
+        return chosen, cache | {"routes": cache["routes"].at[:, :, layer].set(chosen.astype(jnp.int16))}
+
+    cache = cache | {"routes": _no_routes(arch, tokens.shape)}
+    hidden, cache = forward(variables, arch, tokens, positions, attend, cache, route=record, **more)
+    return hidden, cache, cache.pop("routes")

@@ -21,7 +21,9 @@ def test_bad_requests_are_named_and_the_server_goes_on(serve):
     for change, code, param in [
         ({"n": 129}, "invalid_value", "n"),
         ({"logprobs": True, "top_logprobs": 2}, "unsupported_parameter", "top_logprobs"),
-        ({"top_k": 20}, "unsupported_parameter", "top_k"),
+        ({"top_k": 2.5}, "invalid_value", "top_k"),
+        ({"top_k": 10**400}, "invalid_value", "top_k"),
+        ({"min_p": 1.5}, "invalid_value", "min_p"),
         ({"modalities": ["text", "audio"]}, "unsupported_parameter", "modalities"),
         ({"continue_final_message": True}, "unsupported_parameter", "continue_final_message"),
         ({"reasoning_effort": "high"}, "invalid_value", "reasoning_effort"),
@@ -34,7 +36,8 @@ def test_bad_requests_are_named_and_the_server_goes_on(serve):
             "invalid_value",
             "messages[0]",
         ),
-        ({"top_p": 0.5}, "unsupported_parameter", "top_p"),
+        ({"top_p": -0.5}, "invalid_value", "top_p"),
+        ({"presence_penalty": 1.5}, "unsupported_parameter", "presence_penalty"),
         ({"temperatur": 1}, "unsupported_parameter", "temperatur"),
         ({"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
         ({"tool_choice": {"type": "function"}}, "unsupported_parameter", "tool_choice"),
@@ -50,6 +53,7 @@ def test_bad_requests_are_named_and_the_server_goes_on(serve):
         for stream in (False, True):
             status, body = post(client, {"messages": [HI], "stream": stream} | change)
             assert (status, body["error"]["code"], body["error"]["param"]) == (400, code, param)
+    assert "holds 'image_url'" in post(client, {"messages": [image]})[1]["error"]["message"]
     assert post(client, b"{")[0] == post(client, b"[" * 10**5)[0] == 400
     assert post(client, {}, "embeddings")[1]["error"]["code"] == "unknown_url"
     with pytest.raises(openai.APIStatusError, match="larger than 4 MiB") as raised:

@@ -42,6 +42,9 @@ def local_models(config: Config) -> dict[str, str]:
         "The gate needs validation tasks. Raise eval.max_validation_tasks, or set decision.threshold.": (
             not config.eval.max_validation_tasks and config.decision.threshold is None
         ),
+        "A decision model draws from all of its options. Unset eval.top_k, eval.top_p and eval.min_p.": (
+            (config.eval.top_k, config.eval.top_p, config.eval.min_p) != (0, 1, 0)
+        ),
         "A decision method reads decisions from decision.data, and no episodes from sft.data.": (
             config.sft.data is not None
         ),
@@ -102,7 +105,7 @@ class DecisionRollout:
         else:
             described = models.description(name)
             models.check_fit(name, described, config, mesh)
-            envs.check_prompts(chat := Chat.load(described, config.model.thinking))
+            envs.check_prompts(chat := Chat.load(described, config.model.thinking, config.model.tool_syntax))
             self._local = load("executor"), chat
 
     def prompts(self, chat: Chat) -> Prompts:

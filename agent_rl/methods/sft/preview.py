@@ -30,7 +30,9 @@ class Preview:
         sft.run = run = Run(sft, stack.enter_context(open_environments(config)), Display(), stack)
         self._recorded, self.tally = read_tallied(config, run.envs)
         sft.use(self._recorded)
-        run.chat = self._chat = Chat.load(describe(sft, stack), config.model.thinking)
+        run.chat = self._chat = Chat.load(
+            describe(sft, stack), config.model.thinking, config.model.tool_syntax
+        )
         self.tokenized = self.taught = self.tokens = self.targets = 0
         self.lost: collections.Counter[str] = collections.Counter()
         """What tokenising left out, by a description of it."""

@@ -19,7 +19,7 @@ from agent_rl.errors import UsageError, missing_extra
 from agent_rl.runs.store import folder, steering
 
 _PLACE = ("step", "temperature", "trained_steps")
-_LATER_KEYS = ("sft.format", "method_kwargs")
+_LATER_KEYS = ("sft.format", "method_kwargs", "eval.top_k", "eval.top_p", "eval.min_p", "model.tool_syntax")
 """Config keys that format version 1 did not have."""
 
 
