@@ -16,7 +16,7 @@ from agent_rl.chat.template import Template
 from agent_rl.chat.transcript import Transcript
 from agent_rl.episode import Tool
 from agent_rl.errors import UsageError
-from agent_rl.files import MAX_SETTINGS_BYTES, MIB, read_bytes
+from agent_rl.files import MAX_SETTINGS_BYTES, MIB, read_text
 
 MAX_TOKENIZER_BYTES = 256 * MIB
 _KEPT_VARIANTS = 32
@@ -143,12 +143,7 @@ class Chat:
 
 
 def _read(path: epath.Path) -> str:
-    data = read_bytes(path, MAX_TOKENIZER_BYTES if path.name == "tokenizer.json" else MAX_SETTINGS_BYTES)
-    try:
-        text = data.decode(json.detect_encoding(data))  # Windows editors add marks, or write UTF-16.
-    except UnicodeDecodeError:
-        raise UsageError(f"{path.name} is not Unicode text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n")
+    return read_text(path, MAX_TOKENIZER_BYTES if path.name == "tokenizer.json" else MAX_SETTINGS_BYTES)
 
 
 def _json(files: Mapping[str, str], name: str) -> dict[str, Any]:

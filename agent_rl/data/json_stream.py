@@ -1,8 +1,6 @@
 """Streams the JSON values of a file, however it was saved: as lines or one array, gzipped, in UTF-16."""
 
-import codecs
 import gzip
-import io
 import itertools
 import json
 import re
@@ -20,6 +18,8 @@ _SPANS_LINES = re.compile(r"\s*(\[\s*[\[{\]]|\{[ \t]*\n)")
 _LINE_OF_MESSAGES = re.compile(r'\s*\[ ?\{ ?"(role|from|content)"[^\n]*\n?\Z')
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # Tabs inside strings are harmless.
+OF_TABLES = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+"""Reads NaN, as pandas writes it, as a blank."""
 
 OnBadLine = Callable[[str], None]
 """Takes a message such as `logs.jsonl:12: not valid JSON`. It may raise to stop the reading."""
@@ -30,10 +30,14 @@ def read_records(path: epath.Path, on_bad_line: OnBadLine) -> Iterator[tuple[int
     line = 0
     try:
         with path.open("rb") as file:
-            text = _decode(file)
+            if not file.seekable():
+                raise OSError("it is a pipe; save it as a file first")
+            is_packed = file.read(2) == b"\x1f\x8b"
+            file.seek(0)
+            text = files.stream_text(gzip.GzipFile(fileobj=file) if is_packed else file)
             head = "".join(itertools.islice(filter(str.strip, iter(lambda: text.readline(_CHUNK), "")), 2))
             text.seek(0)
-            for line, value in (_document if _is_document(head) else _lines)(text):
+            for line, value in values("", text.read) if _is_document(head) else _lines(text):
                 if isinstance(value, Exception):
                     on_bad_line(f"{path}:{line}: {_reason(value)}")
                 else:
@@ -42,17 +46,6 @@ def read_records(path: epath.Path, on_bad_line: OnBadLine) -> Iterator[tuple[int
         on_bad_line(f"{path}:{line + 1}: the file is damaged or cut off, and the rest is skipped ({error})")
     except OSError as error:
         raise files.unreadable(path, error) from error
-
-
-def _decode(file: Any) -> IO[str]:
-    if not file.seekable():
-        raise OSError("it is a pipe; save it as a file first")
-    start = file.read(2)
-    file.seek(0)
-    if start == b"\x1f\x8b":
-        return _decode(gzip.GzipFile(fileobj=file))
-    encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    return io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
 
 def _is_document(head: str) -> bool:
@@ -72,11 +65,11 @@ def _is_whole(line: str) -> bool:
     return True
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: Exception, line: str = "") -> str:
     if isinstance(error, UnicodeError):
         return "not UTF-8; save the file in that encoding"
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}{line})"
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
@@ -95,29 +88,35 @@ def _lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
                 yield number, error
 
 
-def _document(text: IO[str]) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or objects that follow each other over many lines."""
-    buffer, at, line, in_array = "", 0, 1, False
+def values(
+    buffer: str, read: Callable[[int], str] | None = None, decoder: json.JSONDecoder = _DECODER
+) -> Iterator[tuple[int, Any]]:
+    """The values that follow each other in a text, or what is wrong with one, each with its first line.
+
+    `read` gives more of the text. An array is then streamed too, item by item.
+    """
+    at, line, in_array = 0, 1, False
     while True:
         start = _SEPARATORS.match(buffer, at).end()  # type: ignore[union-attr]
         line, at = line + buffer.count("\n", at, start), start
-        if buffer.startswith("]" if in_array else "[", at):
+        if read and buffer.startswith("]" if in_array else "[", at):
             in_array, at = not in_array, at + 1
             continue
         try:
-            value, stop = _DECODER.raw_decode(buffer, at)
+            value, stop = decoder.raw_decode(buffer, at)
         except (ValueError, RecursionError) as error:
+            later = buffer.count("\n", at, getattr(error, "pos", at))
             buffer, at = buffer[at:], 0
-            if len(buffer) >= MAX_RECORD_CHARACTERS:
+            if read and len(buffer) >= MAX_RECORD_CHARACTERS:
                 reason = f"not valid JSON, or longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
-            elif more := text.read(max(_CHUNK, len(buffer))):  # The value may only be incomplete.
+            elif read and (more := read(max(_CHUNK, len(buffer)))):  # The value may only be incomplete.
                 buffer += more
                 continue
             elif buffer:
-                reason = _reason(error)
+                reason = _reason(error, f" of line {line + later}" if later else "")
             else:
                 return
-            yield line, ValueError(f"{reason}, so the rest of the file is skipped")
+            yield line, ValueError(f"{reason}, so the rest of the file is skipped" if read else reason)
             return
         try:
             buffer[at:stop].encode()

@@ -1,10 +1,8 @@
 """Reads rows from JSON Lines, JSON, Parquet, CSV and TSV files, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import itertools
-import json
 import logging
 import re
 import statistics
@@ -14,7 +12,7 @@ from typing import Any, TypeVar
 from etils import epath
 
 from agent_rl import files
-from agent_rl.data import parquet
+from agent_rl.data import json_stream, parquet
 from agent_rl.errors import UsageError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", parquet.SUFFIX)
@@ -31,14 +29,6 @@ _T = TypeVar("_T")
 
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 16 * files.MIB
-_CONTENT = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark in the middle.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _log = logging.getLogger(__name__)
 
 
@@ -55,36 +45,17 @@ def _listed(rows: Iterator[_T], path: epath.Path) -> list[_T]:
 
 
 def _text(path: epath.Path) -> str:
-    raw = files.read_bytes(path, MAX_BYTES, "Use a part of it.")
-    try:
-        text = raw.decode(next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8"))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        # Excel saves in Windows-1252 in western locales. Text that is partly UTF-8 is damaged instead.
-        text = raw.decode("cp1252", errors="replace")
-        if "\ufffd" in text or not raw.decode(errors="ignore").isascii():
-            raise UsageError(f"{path}, line {line}: the text is not UTF-8. Save it as UTF-8.") from None
-        _log.warning("%s, line %d: the text is not UTF-8, so it is read as Windows-1252.", path, line)
+    text = files.read_text(path, MAX_BYTES, "Use a part of it.")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(f"{path}, line {line}: a NUL byte is not text. Save it as UTF-8 JSON Lines or CSV.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return text.removesuffix("\x1a")
 
 
 def _json_values(text: str, path: epath.Path) -> Iterator[PlacedRow]:
-    """The values in `text`, which may each take several lines. NaN, as pandas writes it, is a blank."""
-    decoder = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
-    line, start, end = 1, 0, 0
-    while content := _CONTENT.search(text, end):
-        line, start = line + text.count("\n", start, content.start()), content.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # In JSON Lines, a row that is cut short fails only in the line after it.
-            line = error.lineno if path.suffix.lower() == ".json" else line
-            raise UsageError(f"{path}, line {line}: not valid JSON: {error.msg}.") from None
-        except (ValueError, RecursionError):
-            raise UsageError(f"{path}, line {line}: the JSON is too deep, or a number too long.") from None
+    for line, value in json_stream.values(text, decoder=json_stream.OF_TABLES):
+        if isinstance(value, Exception):
+            raise UsageError(f"{path}, line {line}: {value}.")
         yield f"{path}, line {line}", value
 
 

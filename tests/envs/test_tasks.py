@@ -48,6 +48,9 @@ SAVED = {
     "mark.csv": TABLE.encode("utf-8-sig"),
     "wide.csv": TABLE.encode("utf-16"),
     "western.csv": TABLE.encode("cp1252"),
+    "widest.csv": TABLE.encode("utf-32"),
+    "western.jsonl": LINES.encode("cp1252"),
+    "wrapped_lines.jsonl": LINES.replace(', "a', ',\n"a'),
     "windows.CSV": TABLE.replace("\n", "\r\n"),
     "mac.csv": TABLE.replace("\n", "\r"),
     "blank.csv": "\n" + TABLE.replace("\n", "\n\n") + ",,,\n",
@@ -81,11 +84,16 @@ BROKEN = {
     "headless.csv": ("x,4\ny,5\n", "line 1: '4' is no column name"),
     "nul.csv": (TABLE + "c\0", "line 4: a NUL byte"),
     "damaged.csv": (TABLE.encode() + b"c,\xff,1,sum\n", "line 4: the text is not UTF-8"),
+    "marked.csv": (b"\xef\xbb\xbf" + TABLE.encode("cp1252"), "line 3: the text is not UTF-8"),
+    "japanese.csv": ("q\n元気、です\n".encode("shift_jis"), "line 2: the text is not UTF-8"),
+    "comma.json": ('{"tasks": [\n{"a": 1}\n{"a": 2}]}', "line 1: not valid JSON .* of line 3"),
+    "open.json": ('[{"a": 1},\n{"a": 2}', "not valid JSON"),
+    "lists.jsonl": ('[{"a": 1}]\n[{"a": 2}]', "line 1: a task must be an object"),
     "header.csv": ("id,question\n", "has no tasks"),
     "empty.jsonl": ("", "has no tasks"),
     "cut.jsonl": ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: not valid JSON"),
     "text.jsonl": (LINES + '"hello"', "line 3: a task must be an object"),
-    "deep.json": ("[" * 100_000, "line 1: the JSON is too deep"),
+    "deep.json": ("[" * 100_000, "line 1: nested too deeply"),
     "splits.json": ('{"train": [], "test": []}', "must hold a list of tasks"),
     "book.xlsx": ("PK", "Use a file that ends in .jsonl"),
 }
@@ -101,6 +109,16 @@ def test_a_broken_file_is_named_with_its_line_and_cause(read, name):
     content, message = BROKEN[name]
     with pytest.raises(UsageError, match=f"{name}.*{message}"):
         read(name, content)
+
+
+@pytest.mark.parametrize("text", ["Ã©", "\x1b[31m\x01", "+AGE-", '<?xml encoding="cp1252"?> é'])
+def test_valid_utf_8_is_never_taken_for_another_encoding(read, text, caplog):
+    assert read("t.tsv", f"q\ta\n{text}\tx\n")[0].data["q"] == text and not caplog.text
+
+
+def test_windows_1252_is_noticed_however_late_it_shows(read, caplog):
+    found = read("t.csv", b"q,a\n" + b"x" * 300_000 + b",y\n5\x80,caf\xe9")
+    assert found[1].data == {"q": "5€", "a": "café"} and "line 3" in caplog.text
 
 
 def test_a_cell_of_several_lines_keeps_its_indentation(read):

@@ -17,7 +17,7 @@ from agent_rl.envs.appworld.servers import POOL, START_SECONDS, Installation, Se
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.episode import Action, Episode, Task
 from agent_rl.errors import UsageError, unknown
-from agent_rl.files import MAX_SETTINGS_BYTES, read_bytes
+from agent_rl.files import MAX_SETTINGS_BYTES, read_text
 
 HOME_VARIABLE = "AGENT_RL_APPWORLD"
 GRACE_SECONDS = 60.0
@@ -85,7 +85,7 @@ class AppWorld:
         name = _DATASET_OF_SPLIT.get(split, split)
         if name not in files:
             raise unknown("AppWorld split", name, files)
-        lines = read_bytes(epath.Path(files[name]), MAX_SETTINGS_BYTES).decode("utf-8-sig").splitlines()
+        lines = read_text(epath.Path(files[name]), MAX_SETTINGS_BYTES).splitlines()
         ids = [line.partition(":")[0].strip() for line in lines if line.strip()]  # A tag may follow a colon.
         return [Task(id_, {"task_id": id_}, family=id_.partition("_")[0]) for id_ in ids]
 

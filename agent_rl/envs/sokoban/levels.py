@@ -1,6 +1,5 @@
 """Reads Sokoban level files as they are found in the wild."""
 
-import codecs
 import re
 from collections.abc import Iterator
 
@@ -29,7 +28,9 @@ def read_levels(path: epath.Path) -> dict[str, list[Board]]:
     levels = {}
     found = (file for file in files.walk(path) if file.suffix.lower() in SUFFIXES)
     for file in found if path.is_dir() else [path]:
-        if boards := parse_levels(_text(file), str(file)):
+        # Boards are ASCII, so a wrong encoding garbles only the prose.
+        text, _ = files.decode(files.read_bytes(file, MAX_FILE_BYTES, "Split it."))
+        if boards := parse_levels(text, str(file)):
             levels[file.name if file == path else file.relative_to(path).as_posix()] = boards
     if not levels:
         raise UsageError(
@@ -37,15 +38,6 @@ def read_levels(path: epath.Path) -> dict[str, list[Board]]:
             f"end in {', '.join(SUFFIXES)}."
         )
     return levels
-
-
-def _text(file: epath.Path) -> str:
-    data = files.read_bytes(file, MAX_FILE_BYTES, "Split it.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")  # Boards are ASCII, so a wrong guess garbles only the prose.
 
 
 def parse_levels(text: str, source: str) -> list[Board]:

@@ -24,6 +24,7 @@ FORMS = {
     "old_mac": CLEAN.replace("\n", "\r"),
     "utf16": CLEAN.encode("utf-16"),
     "latin1": ("Author: Caf\xe9\n" + CLEAN).encode("latin-1"),
+    "japanese": ("Author: 元気、です\n" + CLEAN).encode("shift_jis"),
     "indented_and_padded": "".join(f"\t{row}  \n" for row in CLEAN.splitlines()),
     "no_break_spaces": CLEAN.replace(" ", "\u00a0"),
     "run_length": "2-4#|3#2-#|#@$-.#|#-*2-#|3(2#)",
