@@ -2,9 +2,11 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from agent_rl.awaiting import Awaiter
+from agent_rl.envs.prompts import Prompt, opening
 from agent_rl.envs.protocol import DecisionState, Env, Start, Step
 from agent_rl.envs.results import rounded
 from agent_rl.episode import Action, Task, ToolCall
@@ -18,7 +20,7 @@ class ToolError(Exception):
     """Raise it in a tool to tell the agent of its mistake. Any other exception fails the episode."""
 
 
-def _answer(call: ToolCall, signatures: Mapping[str, "Signature"], state: Any) -> str:
+def _answer(call: ToolCall, signatures: Mapping[str, "Signature"], state: Any, awaiter: Awaiter) -> str:
     if call.error:
         return f"Error: {call.error}."
     if call.name not in signatures:
@@ -29,7 +31,8 @@ def _answer(call: ToolCall, signatures: Mapping[str, "Signature"], state: Any) -
     except ValueError as error:
         return f"Error: {error}"
     try:
-        result = signature.function(**arguments, **({"state": state} if signature.takes_state else {}))
+        arguments |= {"state": state} if signature.takes_state else {}
+        result = awaiter.wait(signature.function(**arguments))
     except ToolError as error:
         return f"Error: {error}"
     except Exception as error:
@@ -40,22 +43,11 @@ def _answer(call: ToolCall, signatures: Mapping[str, "Signature"], state: Any) -
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-def _request(prompt: str | Callable[[Task], str], task: Task) -> str:
-    if callable(prompt):
-        return prompt(task)
-    try:
-        return prompt.format_map(task.data)
-    except KeyError as error:
-        raise UsageError(
-            f"The prompt needs the field {error}, and task {task.id!r} has {', '.join(task.data) or 'none'}."
-        ) from None
-
-
 def tool_env(
     tools: Sequence[Callable[..., Any]],
-    score: Callable[[Task, Any, str], float],
+    score: Callable[[Task, Any, str], float | Awaitable[float]],
     *,
-    prompt: str | Callable[[Task], str] = "{prompt}",
+    prompt: Prompt = "{prompt}",
     system: str | None = None,
     state: Callable[[Task], Any] | None = None,
     tasks: Callable[[str], Iterable[Task | Mapping[str, Any]]] | None = None,
@@ -64,11 +56,13 @@ def tool_env(
 ) -> type[Env]:
     """An environment class in which the agent calls `tools` until it replies without a call.
 
+    The tools, `score`, `state` and `gold` may be async.
+
     Args:
         tools: Functions whose hints and docstrings become the schemas. One with a parameter named `state`
             gets the episode's state there.
         score: `score(task, state, reply)` gives the completion, from 0 to 1, or a bool. 1 is a success.
-        prompt: The user's message: a format string over the task's data, or a function of the task.
+        prompt: A format string over the task's data, or a function of the task. It gives a text or messages.
         system: The system message.
         state: Makes an episode's state from its task. The default is a copy of the task's data.
         tasks: Gives the tasks of a split.
@@ -92,6 +86,7 @@ def tool_env(
         irreversible = risky
 
         def __init__(self) -> None:
+            self._awaiter = Awaiter()
             if gold:
                 self.gold = gold
             if tasks:
@@ -99,17 +94,22 @@ def tool_env(
 
         def reset(self, task: Task) -> Start:
             self._task = task
-            self._state = state(task) if state else json.loads(json.dumps(dict(task.data)))
-            messages = [{"role": "system", "content": system}] if system else []
-            messages.append({"role": "user", "content": _request(prompt, task)})
-            return Start(messages, [signature.schema for signature in signatures.values()])
+            self._state = (
+                self._awaiter.wait(state(task)) if state else json.loads(json.dumps(dict(task.data)))
+            )
+            return Start(
+                opening(prompt, system, task), [signature.schema for signature in signatures.values()]
+            )
 
         def step(self, action: Action) -> Step:
             if action.calls:
-                return Step([_answer(call, signatures, self._state) for call in action.calls])
-            completion = rounded(score(self._task, self._state, action.text))
+                return Step([_answer(call, signatures, self._state, self._awaiter) for call in action.calls])
+            completion = rounded(self._awaiter.wait(score(self._task, self._state, action.text)))
             if completion is None:
                 raise UsageError("The scoring function returned None. Return a number from 0 to 1.")
             return Step(done=True, completion=completion, success=bool(completion == 1))
+
+        def close(self) -> None:
+            self._awaiter.close()
 
     return ToolEnv

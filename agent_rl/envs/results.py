@@ -20,7 +20,7 @@ MAX_METRIC = 1e150
 """The square of a larger one overflows in a variance."""
 
 
-def _wrong(what: str, expected: str, value: Any) -> str:
+def wrong(what: str, expected: str, value: Any) -> str:
     try:
         shown = reprlib.repr(value)
     except ValueError:  # Python does not print an integer of thousands of digits.
@@ -28,23 +28,28 @@ def _wrong(what: str, expected: str, value: Any) -> str:
     return f"{what} must be {expected}, not {type(value).__name__} {shown}"
 
 
-def _finite(value: Any) -> bool:
+def _scalar(value: Any) -> Any:
+    """The Python value of a scalar of NumPy, JAX or PyTorch."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def finite(value: Any) -> bool:
+    value = _scalar(value)
     try:
-        return (isinstance(value, numbers.Real) or _flag(value)) and math.isfinite(value)
+        return isinstance(value, numbers.Real) and math.isfinite(value)
     except OverflowError:
         return False
 
 
 def rounded(completion: Any) -> Any:
     """1 for a completion that misses it only by rounding, and 0 for one just below 0. Others stay."""
-    if _finite(completion) and abs(float(completion) - 1) <= _ROUNDING:
+    if finite(completion) and abs(float(completion) - 1) <= _ROUNDING:
         return 1.0
-    return 0.0 if _finite(completion) and -_ROUNDING <= completion < 0 else completion
+    return 0.0 if finite(completion) and -_ROUNDING <= completion < 0 else completion
 
 
 def _flag(value: Any) -> bool:
-    # By name, so that NumPy's booleans pass without importing it.
-    return type(value).__name__ in ("bool", "bool_")
+    return isinstance(_scalar(value), bool)
 
 
 def _is_message(message: Any) -> bool:
@@ -63,20 +68,20 @@ def _is_tool(tool: Any) -> bool:
 def checked_start(start: Any) -> Start:
     """A copy of `start` for the caller to keep, or a `ContractError` naming each mistake."""
     if not isinstance(start, Start):
-        raise ContractError(_wrong("the result", "an agent_rl.Start", start))
+        raise ContractError(wrong("the result", "an agent_rl.Start", start))
     problems = []
     if not isinstance(start.messages, list | tuple) or not start.messages:
-        problems.append(_wrong("messages", "a list of one or more messages", start.messages))
+        problems.append(wrong("messages", "a list of one or more messages", start.messages))
     else:
         shape = f'{{"role": one of {", ".join(_ROLES)}, "content": text}}'
-        problems += [_wrong("a message", shape, m) for m in start.messages if not _is_message(m)]
+        problems += [wrong("a message", shape, m) for m in start.messages if not _is_message(m)]
     if not isinstance(start.tools, list | tuple):
-        problems.append(_wrong("tools", "a list", start.tools))
+        problems.append(wrong("tools", "a list", start.tools))
     else:
         shape = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
-        problems += [_wrong("a tool", shape, tool) for tool in start.tools if not _is_tool(tool)]
+        problems += [wrong("a tool", shape, tool) for tool in start.tools if not _is_tool(tool)]
     if not isinstance(start.state_key, str | None):
-        problems.append(_wrong("state_key", "text", start.state_key))
+        problems.append(wrong("state_key", "text", start.state_key))
     if problems:
         raise ContractError("; ".join(problems))
     try:
@@ -92,7 +97,7 @@ def checked_start(start: Any) -> Start:
 def checked_step(step: Any, action: Action) -> Step:
     """`step` with plain floats and booleans, or a `ContractError` naming each mistake."""
     if not isinstance(step, Step):
-        raise ContractError(_wrong("the result", "an agent_rl.Step", step))
+        raise ContractError(wrong("the result", "an agent_rl.Step", step))
     problems = []
     observation = step.observation
     if isinstance(observation, list | tuple) and all(isinstance(text, str) for text in observation):
@@ -102,25 +107,25 @@ def checked_step(step: Any, action: Action) -> Step:
                 "give one text, or one result for each call"
             )
     elif not isinstance(observation, str):
-        problems.append(_wrong("the observation", "text or a list of texts", observation))
+        problems.append(wrong("the observation", "text or a list of texts", observation))
     if not _flag(step.done):
-        problems.append(_wrong("done", "True or False", step.done))
+        problems.append(wrong("done", "True or False", step.done))
     if step.success is not None and not _flag(step.success):
-        problems.append(_wrong("success", "True or False", step.success))
-    if step.reward is not None and not _finite(step.reward):
-        problems.append(_wrong("the reward", "a finite number", step.reward))
+        problems.append(wrong("success", "True or False", step.success))
+    if step.reward is not None and not finite(step.reward):
+        problems.append(wrong("the reward", "a finite number", step.reward))
     completion = rounded(step.completion)
-    if completion is not None and not (_finite(completion) and 0 <= completion <= 1):
-        problems.append(_wrong("completion", "a number from 0 to 1", step.completion))
+    if completion is not None and not (finite(completion) and 0 <= completion <= 1):
+        problems.append(wrong("completion", "a number from 0 to 1", step.completion))
     if not isinstance(step.state_key, str | None):
-        problems.append(_wrong("state_key", "text", step.state_key))
+        problems.append(wrong("state_key", "text", step.state_key))
     if not isinstance(step.metrics, Mapping) or not all(
-        isinstance(name, str) and _finite(value) for name, value in step.metrics.items()
+        isinstance(name, str) and finite(value) for name, value in step.metrics.items()
     ):
-        problems.append(_wrong("metrics", "a dict of names and finite numbers", step.metrics))
+        problems.append(wrong("metrics", "a dict of names and finite numbers", step.metrics))
     else:
         problems += [
-            _wrong(f"the metric {name!r:.80}", f"within ±{MAX_METRIC:g}", value)
+            wrong(f"the metric {name!r:.80}", f"within ±{MAX_METRIC:g}", value)
             for name, value in step.metrics.items()
             if abs(float(value)) > MAX_METRIC
         ]

@@ -43,8 +43,10 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", "")
-        if not callable(function) or not self.name.isidentifier() or inspect.iscoroutinefunction(function):
-            raise UsageError(f"The tool {function!r} must be a named function, written with a plain def.")
+        if not callable(function) or not self.name.isidentifier():
+            raise UsageError(
+                f"The tool {function!r} must be a named function, written with def or async def."
+            )
         parameters = dict(inspect.signature(function).parameters)
         self.takes_state = parameters.pop("state", None) is not None
         try:

@@ -151,16 +151,12 @@ def test_no_call_can_fail_the_episode(calls):
 def untyped(x): ...
 def starred(*x: int): ...
 def opaque(x: ToolError): ...
-async def waiting(x: int): ...
-
-
 @pytest.mark.parametrize(
     ("tools", "message"),
     [
         ([untyped], "'x' of the tool untyped needs a type hint"),
         ([starred], "ordinary, named"),
         ([opaque], "a type that an agent cannot write"),
-        ([waiting], "plain def"),
         ([lambda: 1], "named function"),
         ([add, add], "same name"),
     ],
