@@ -1,0 +1,1 @@
+"""What every run needs around its method: set-up, the loop, evaluation, records and studies."""
