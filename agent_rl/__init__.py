@@ -17,6 +17,7 @@ _HOMES = {
     "Env": "envs.protocol",
     "Start": "envs.protocol",
     "Step": "envs.protocol",
+    "Judge": "rollout.judge",
     "UsageError": "errors",
     "default_config": "presets",
     "load_chooser": "methods.decisions.chooser",

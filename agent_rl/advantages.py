@@ -1,7 +1,8 @@
 """Advantages as pure functions of rewards, in NumPy.
 
 `rewards` is [groups, siblings]. NaN marks an episode without an outcome, such as one whose environment
-failed: it stays out of its group's baseline and gets 0. A group of equal rewards gets exact zeros.
+failed: it stays out of its group's baseline and gets 0. A group of equal rewards gets exact zeros, and so
+does one whose rewards differ only by float32's rounding.
 """
 
 import collections
@@ -11,6 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 __all__ = ["centered", "group_relative", "leave_one_out", "step_relative"]
+
+_ROUNDING = 2.0**-21
+"""Four steps of a float32, or a few more, relative to its size."""
 
 
 def _counts(rewards: ArrayLike) -> np.ndarray:
@@ -23,7 +27,9 @@ def centered(rewards: ArrayLike) -> np.ndarray:
     # Measuring from the group's best makes equal rewards exactly 0, which their rounded mean would not.
     shifted = np.nan_to_num(values - np.fmax.reduce(values, axis=-1, keepdims=True))
     mean = shifted.sum(axis=-1, keepdims=True) / np.maximum(_counts(values), 1)
-    return np.where(np.isnan(values), 0.0, shifted - mean)
+    size = np.fmax.reduce(np.abs(values), axis=-1, keepdims=True)
+    is_flat = -shifted.min(axis=-1, keepdims=True) <= _ROUNDING * size
+    return np.where(np.isnan(values) | is_flat, 0.0, shifted - mean)
 
 
 def group_relative(rewards: ArrayLike) -> np.ndarray:

@@ -66,13 +66,35 @@ class EnvConfig:
     train_tasks: str | None = key(None, "A task source; unset uses the environment's own tasks.")
     validation_tasks: str | None = key(None, "The same, for choosing the best checkpoint.")
     test_tasks: str | None = key(None, "The same, for the final table.")
+    held_out: float = key(
+        0.0, "Share of the training tasks that goes to each other split without a source.", least=0, below=1
+    )
+    split_seed: int = key(0, "Chooses the tasks of `held_out`.", least=0)
     mistakes: str | None = key(None, "A file from `loops --tasks-out`. Each split gains its tasks' cuts.")
     mistake_share: float = key(0.25, "Share of training tasks that start from a mistake.", least=0, most=1)
     shuffle: bool = key(True, "Shuffle the training tasks in each pass. Switch off for a curriculum.")
     isolation: Literal["thread", "process"] = key("thread", "Where each episode's environment runs.")
-    timeout: float = key(120.0, "Seconds that one `reset` or `step` may take.", above=0)
+    timeout: float = key(120.0, "Seconds that one `reset`, `step` or reward function may take.", above=0)
     outage_seconds: float = key(300.0, "How long training waits while every episode fails.", least=0)
-    reward: str | None = key(None, "A `module:function` from an episode to its reward.")
+    reward: str | None = key(None, "Reward functions as `module:function`, `judge` or `env`, between commas.")
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardsConfig:
+    """How the functions of `env.reward` are run and summed."""
+
+    weights: tuple[float, ...] = key((), "One for each reward of `env.reward`; empty weighs each by 1.")
+    isolation: Literal["thread", "process"] = key("thread", "Where reward functions run.")
+
+
+@dataclasses.dataclass(frozen=True)
+class JudgeConfig:
+    """The reward `judge`: a model at `endpoint.url`."""
+
+    rubric: str | None = key(None, "What a good episode is, in your own words.")
+    model: str | None = key(None, "The model that judges.")
+    mode: Literal["score", "rank"] = key("score", "It scores each episode alone, or ranks a group.")
+    max_tokens: int = key(1024, "Its longest reply, reasoning included.", least=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +113,7 @@ class RolloutConfig:
     capped: Literal["keep", "zero", "mask"] = key(
         "keep", "An episode that hits a cap keeps its reward, scores 0, or is left out of training."
     )
+    cut_is_capped: bool = key(False, "An episode with a reply cut at `max_reply_tokens` has hit a cap.")
     refills: int = key(0, "Replace flat groups with new tasks, up to this many times (DAPO).", least=0)
     concurrency: int = key(64, "Episodes in play at once on each host.", least=1)
     cache_tokens: int | None = key(
@@ -265,6 +288,7 @@ class EvalConfig:
     max_validation_tasks: int = key(64, "Validation tasks to use, at most; 0 switches it off.", least=0)
     validation_temperature: float = key(0.0, "Temperature of validation.", least=0)
     max_test_tasks: int = key(128, "Test tasks to use, at most; 0 switches it off.", least=0)
+    task_seed: int | None = key(0, "Samples a split that has more tasks; unset takes the first.", least=0)
     temperatures: tuple[float, ...] = key((0.7, 0.0), "Temperatures of the test.", least=0)
     samples: int = key(1, "Episodes for each task at temperatures above 0.", least=1)
 
@@ -298,6 +322,8 @@ class Config:
     model: ModelConfig = ModelConfig()
     mesh: MeshConfig = MeshConfig()
     env: EnvConfig = EnvConfig()
+    rewards: RewardsConfig = RewardsConfig()
+    judge: JudgeConfig = JudgeConfig()
     rollout: RolloutConfig = RolloutConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     sft: SftConfig = SftConfig()

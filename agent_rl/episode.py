@@ -222,6 +222,8 @@ class Episode:
     advantage: float | None = None
     teacher_text: str | None = None
     """The skill or privileged text that the teacher saw when it graded this episode."""
+    rewards: dict[str, float] = dataclasses.field(default_factory=dict)
+    """What each reward function gave, by name and before its weight."""
 
     @property
     def failed(self) -> bool:

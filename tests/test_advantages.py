@@ -36,3 +36,10 @@ def test_step_advantages_compare_returns_from_the_same_state():
     first, second = advantages.step_relative([[0, 1], [0, 0, 1]], [["a", "b"], ["a", "c", "b"]], 0.5)
     assert first.tolist() == [0.125, 0] and second.tolist() == [-0.125, 0, 0]
     assert not np.concatenate(advantages.step_relative([[1], [0]], [[None], [None]])).any()
+
+
+def test_rewards_that_differ_only_by_rounding_get_no_advantage():
+    rounded = [1000.0, 1000.0, float(np.nextafter(np.float32(1000), np.float32(2000))), np.nan]
+    for function in (advantages.group_relative, advantages.centered, advantages.leave_one_out):
+        values = function([rounded, [-x for x in rounded], [1000, 1000, 1000.01, np.nan], [0, 0, 1e-9, 0]])
+        assert not values[:2].any() and (values[2:, 2] > 0).all()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from agent_rl.analysis.intervals import Interval, crossed_mean
-from agent_rl.analysis.statistics import COSTS, MEASURES, bounds, measure
+from agent_rl.analysis.statistics import COSTS, MEASURES, bounds, measure, reward_columns
 from agent_rl.data.runs import EpisodeFile, Row, StoredRun, number
 from agent_rl.errors import unknown
 
@@ -154,8 +154,12 @@ def _table(runs: Sequence[_Scores], key: str) -> tuple[np.ndarray, int]:
     return np.array([[number(run.row.get(key))] for run in runs], dtype=float), 0
 
 
+def _keys(seeds: Mapping[int, _Scores]) -> list[str]:
+    return [*dict.fromkeys([*MEASURES, *COSTS, *reward_columns(k for s in seeds.values() for k in s.row)])]
+
+
 def _means(seeds: Mapping[int, _Scores]) -> dict[str, Estimate]:
-    return {key: mean for key in (*MEASURES, *COSTS) if (mean := _mean([*seeds.values()], key))}
+    return {key: mean for key in _keys(seeds) if (mean := _mean([*seeds.values()], key))}
 
 
 def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
@@ -172,7 +176,7 @@ def _mean(runs: Sequence[_Scores], key: str) -> Estimate | None:
 
 
 def _differences(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores]) -> dict[str, Difference]:
-    return {key: gap for key in (*MEASURES, *COSTS) if (gap := _difference(arm, baseline, key))}
+    return {key: gap for key in _keys(arm) if (gap := _difference(arm, baseline, key))}
 
 
 def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key: str) -> Difference | None:
@@ -186,7 +190,7 @@ def _difference(arm: Mapping[int, _Scores], baseline: Mapping[int, _Scores], key
     if np.isnan(table).any():
         return None
     # A score interval guards against gaps of a whole point, which would hide a steady gain in partial credit.
-    is_graded = key in ("completion", "reward") and not np.isin(table, (0, 1)).all()
+    is_graded = key.startswith(("completion", "reward")) and not np.isin(table, (0, 1)).all()
     limits = (-1.0, 1.0) if bounds(key, table.ravel().tolist()) else None
     mean, interval = crossed_mean(table[: len(pairs)] - table[len(pairs) :], None if is_graded else limits)
     if limits and interval:
@@ -237,10 +241,11 @@ def _notes(arms: Mapping[str, Sequence[StoredRun]], results: Sequence[Result]) -
 
 
 def format_table(comparison: Comparison) -> str:
-    """The comparison as plain text, in percent. Costs are for each episode."""
+    """The comparison as plain text, in percent. Costs and rewards are for each episode."""
     blocks, decides = [], any("executor_calls" in result.means for result in comparison.results)
     columns = DECISION_COLUMNS if decides else COLUMNS | {"finish_rate": "Finish rate"}
-    unit = "success in % and costs per episode," if decides else "in %"
+    columns = columns | reward_columns(key for result in comparison.results for key in result.means)
+    unit = "success in % and costs per episode," if decides else "shares in %"
     for temperature in dict.fromkeys(result.temperature for result in comparison.results):
         results = [result for result in comparison.results if result.temperature == temperature]
         rows = [["Arm", "Seeds", "Tasks", *columns.values()]]
@@ -266,7 +271,7 @@ def format_table(comparison: Comparison) -> str:
 def _cell(estimate: Estimate | None, key: str) -> str:
     if estimate is None:
         return "-"
-    scale, digits = (1, 3) if key in COSTS else (100, 1)
+    scale, digits = (1, 3) if key.startswith((*COSTS, "reward")) else (100, 1)
     style = f"{'+' if isinstance(estimate, Difference) else 'z'}.{digits}f"
     text = format(scale * estimate.mean, style).rjust(5)
     if estimate.interval:

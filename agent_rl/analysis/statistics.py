@@ -2,12 +2,14 @@
 
 import collections
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from agent_rl.analysis.intervals import Interval, clustered_mean
 from agent_rl.analysis.loops import find_loops
 from agent_rl.episode import End, Episode
+from agent_rl.text import printable
 
 MEASURES = (
     "success", "completion", "reward", "finish_rate", "turns", "loop_rate", "cycle_rate", "text_loop_rate",
@@ -17,7 +19,7 @@ COSTS = ("executor_calls", "irreversible_errors")
 
 
 def measure(episode: Episode) -> dict[str, float]:
-    """One episode's `MEASURES`, its `longest_run` and `COSTS`, and other metrics as `env/NAME`."""
+    """One episode's `MEASURES`, its `longest_run` and `COSTS`, its `reward/NAME`s and its `env/NAME`s."""
     loops = find_loops(episode.messages)
     values = {
         "success": episode.success,
@@ -32,7 +34,14 @@ def measure(episode: Episode) -> dict[str, float]:
     }
     costs = COSTS if "executor_calls" in episode.metrics else ()
     values |= {name if name in costs else f"env/{name}": value for name, value in episode.metrics.items()}
+    values |= {f"reward/{name}": value for name, value in episode.rewards.items() if value is not None}
     return {key: float(value) for key, value in values.items() if math.isfinite(value)}
+
+
+def reward_columns(keys: Iterable[str]) -> dict[str, str]:
+    """The titles of `reward`, and of each `reward/NAME` among `keys` if there are several."""
+    names = [key for key in dict.fromkeys(keys) if re.fullmatch(r"reward/[^/]*(?<!_interval)", key)]
+    return {"reward": "Reward"} | {key: printable(key.removeprefix("reward/")) for key in names if names[1:]}
 
 
 def bounds(key: str, values: Sequence[float]) -> Interval | None:
@@ -70,6 +79,8 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
         "tasks": len(outcomes),
         "longest_run": int(max(map(max, values.pop("longest_run", {}).values()), default=0)),
     }
+    cut = [turn.truncated for episode in scored for turn in episode.turns]
+    summary["truncated_replies"] = sum(cut) / len(cut) if cut else None
     samples = max(map(len, outcomes.values()), default=0)
     if samples > 1:
         for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):

@@ -44,6 +44,6 @@ def noted() -> Iterator[list[str]]:
 def _warn(place: str) -> None:
     logging.getLogger(__name__).warning(
         "%s sets a signal alarm, which fails in a thread. If that error is caught, right answers may score "
-        "0. Set env.isolation=process, and call that code from a plain method, not an async one.",
+        "0. Call it from code that is not async, and in an environment set env.isolation=process.",
         place,
     )

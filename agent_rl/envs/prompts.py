@@ -10,6 +10,8 @@ from agent_rl.episode import Action, Message, Task, plain_message
 from agent_rl.errors import UsageError
 
 Prompt = str | Callable[[Task], str | Sequence[Message]]
+UNGRADED = "agent_rl/ungraded"
+"""A metric that is never logged. It leaves an episode's outcome to its first reward, also within a mix."""
 
 
 def _is_chat(value: Any) -> bool:
@@ -67,4 +69,4 @@ class Prompts(Env):
         return Start(opening(self._prompt, self._system, task))
 
     def step(self, action: Action) -> Step:
-        return Step(done=True)
+        return Step(done=True, metrics={UNGRADED: 1})

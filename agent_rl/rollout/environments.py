@@ -1,32 +1,35 @@
 """Plays a list of jobs on all hosts, and gives every host all of the episodes."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import json
 import logging
-import math
-import numbers
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 
-from agent_rl import hosts, plugins, presets, stopping
+from agent_rl import hosts, presets, stopping
 from agent_rl.analysis.statistics import summarize
 from agent_rl.chat import Chat
 from agent_rl.config import EnvConfig, RolloutConfig
 from agent_rl.data.tasks import plain
 from agent_rl.envs import contract, registry
 from agent_rl.envs.faults import EnvError
+from agent_rl.envs.prompts import UNGRADED
 from agent_rl.envs.protocol import Start
+from agent_rl.envs.results import rounded
 from agent_rl.envs.runners import make_runner
-from agent_rl.episode import REFUSED, End, Episode, Task
+from agent_rl.episode import REFUSED, Episode, Task
 from agent_rl.errors import UsageError, describe
 from agent_rl.rollout import relayed, scheduler
 from agent_rl.rollout.outages import Patience, broke, commonest_failure
 from agent_rl.rollout.play import play
 from agent_rl.rollout.policies import Job, Policy, too_long
+from agent_rl.rollout.rewards import Reward, Rewards
 from agent_rl.serving import harness
 
 
@@ -47,8 +50,9 @@ class Environments:
         env: An environment's class, a built-in name, `module:Class`, or a harness, `run(task, base_url)`.
         kwargs: What `env` is called with.
         isolation: `thread` or `process`.
-        timeout: Seconds that one `reset` or `step` may take.
-        reward: A function from an episode to its reward, or its `module:function`.
+        timeout: Seconds that one `reset`, `step` or call of a reward function may take.
+        reward: A reward function, its `module:function` or a `Judge`; or a list or a dict of these.
+        reward_weights: One for each of them. The default is 1.
         limits: Any of the config's `rollout` keys, such as `max_turns`.
     """
 
@@ -59,7 +63,8 @@ class Environments:
         *,
         isolation: str = "thread",
         timeout: float = 120.0,
-        reward: str | Callable[[Episode], float] | None = None,
+        reward: Reward | None = None,
+        reward_weights: Sequence[float] = (),
         **limits: Any,
     ):
         self.limits = presets.section(RolloutConfig, limits)
@@ -70,11 +75,12 @@ class Environments:
             self.make = harness.factory(env, kwargs or {})
         else:
             self.make = registry.factory(env, kwargs)
-        self._reward = plugins.load(reward, "reward") if isinstance(reward, str) else reward
-        self._reward_name = reward if isinstance(reward, str) else getattr(reward, "__name__", "function")
+        self.rewards = Rewards(reward, reward_weights, timeout)
         self.runner = make_runner(self.make, isolation, timeout)
         self.tasks: dict[str, list[Task]] = {}
         """In a run, its tasks by split. A split that is switched off is empty."""
+        self.sources: Any = None
+        """In a run, the `Sources` of those tasks."""
         self._progress: scheduler.Progress | None = None
         self._warned: set[str] = set()
         self.patience: Patience | None = None
@@ -88,6 +94,7 @@ class Environments:
 
     def check(self, tasks: Sequence[Task], expert: bool) -> None:
         """Refuses an environment that breaks its contract on a few of these tasks."""
+        self.rewards.check(tasks)
         if self.is_harness:
             harness.check(self.make, tasks, self._isolation, self._timeout)
         else:
@@ -140,7 +147,9 @@ class Environments:
             )
             for episode in episodes:
                 policy.settle(episode)
-                self._settle_reward(episode)
+            start = time.perf_counter()
+            self._score(own, episodes, config.concurrency)
+            clock.environments += time.perf_counter() - start
         if count == 1:
             return episodes
         shares = [iter(share) for share in hosts.gather([episode.to_record() for episode in episodes])]
@@ -180,7 +189,8 @@ class Environments:
             return "expert" in session.call("__dir__").result()
 
     def close(self) -> None:
-        self.runner.close()
+        with contextlib.closing(self.rewards):
+            self.runner.close()
 
     def _settle_refusals(self, episodes: Sequence[Episode]) -> None:
         """Warns once of each cause, and gives every episode its count, so that means are over all."""
@@ -197,19 +207,21 @@ class Environments:
                     *(sum(counts), sum(map(bool, counts)), len(counts), key.removeprefix(REFUSED)),
                 )
 
-    def _settle_reward(self, episode: Episode) -> None:
-        if self._reward and not episode.failed:
-            name = f"The reward {self._reward_name}"
-            try:
-                reward = self._reward(episode)
-            except Exception as error:  # Its grader may be down.
-                episode.end, episode.error = End.ENV_ERROR, f"{name} raised {describe(error)}"
-            else:
-                if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-                    raise UsageError(
-                        f"{name}, on task {episode.task.id!r}, returned {reward!r}. It must return a finite "
-                        "number."
-                    )
-                episode.reward = float(reward)
-        if episode.failed or (episode.capped and self.limits.capped == "zero"):
-            episode.reward = 0.0
+    def _score(self, jobs: Sequence[Job], episodes: Sequence[Episode], concurrency: int) -> None:
+        groups = collections.defaultdict(list)
+        for job, episode in zip(jobs, episodes, strict=True):
+            if not episode.failed:
+                groups[job.group, job.task.id, job.temperature].append(episode)
+        ungraded = [episode for episode in episodes if episode.metrics.pop(UNGRADED, None)]
+        if self.rewards:
+            self.rewards.score([*groups.values()], concurrency)
+        elif ungraded and UNGRADED not in self._warned:
+            self._warned.add(UNGRADED)
+            logging.getLogger(__name__).warning("Every reply scores 0. Name a reward in env.reward.")
+        for episode in ungraded:
+            first = next((value for name, value in episode.rewards.items() if "/" not in name), 0.0)
+            episode.completion = 0.0 if episode.failed else min(max(rounded(first), 0.0), 1.0)
+            episode.success = episode.completion == 1
+        for episode in episodes:
+            if episode.failed or (episode.capped and self.limits.capped == "zero"):
+                episode.reward = 0.0

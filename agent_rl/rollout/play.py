@@ -30,6 +30,10 @@ def play(
             episode.end, episode.error = End.POLICY_ERROR, str(error)
         except prefix.Diverged as error:
             episode.end, episode.error = End.DIVERGED, str(error)
+    # A harness that asked for fewer tokens wanted no more.
+    cut = (turn.truncated and len(turn.tokens) in (0, config.max_reply_tokens) for turn in episode.turns)
+    if config.cut_is_capped and episode.end == End.DONE and any(cut):
+        episode.end = End.TOKEN_CAP
     rewards = [turn.reward for turn in episode.turns if turn.reward is not None]
     episode.reward = sum(rewards) if rewards else episode.completion
     return episode

@@ -18,7 +18,7 @@ Progress = Callable[[int, int], None]
 
 @dataclasses.dataclass
 class Clock:
-    """Seconds spent on the device, and waiting for environments with the device idle."""
+    """Seconds spent on the device, and waiting for environments and rewards with the device idle."""
 
     sampling: float = 0.0
     environments: float = 0.0

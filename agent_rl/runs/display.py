@@ -12,7 +12,7 @@ from rich.text import Text
 
 from agent_rl import hosts
 from agent_rl.analysis.comparison import COLUMNS, DECISION_COLUMNS
-from agent_rl.analysis.statistics import COSTS
+from agent_rl.analysis.statistics import COSTS, reward_columns
 from agent_rl.episode import Action, Episode
 from agent_rl.rollout.environments import Environments
 from agent_rl.text import printable
@@ -31,6 +31,9 @@ def _cell(row: dict[str, Any], key: str) -> str:
         return "-"
     if key in COSTS:
         return f"{row[key]:.2f}"
+    if key.startswith("reward"):
+        bounds = [f"{end:z.3g}" for end in row.get(f"{key}_interval") or ()]
+        return f"{row[key]:z.4g}" + (f" ({' to '.join(bounds)})" if bounds else "")
     low, high = row[f"{key}_interval"]
     return f"{100 * row[key]:.0f} ({100 * low:.0f}-{100 * high:.0f})"
 
@@ -39,7 +42,11 @@ def score(row: dict[str, Any]) -> str:
     """An evaluation's row in a few words."""
     if row["success"] is None:
         return "no episode could be scored"
-    return f"success {row['success']:.0%}, reward {row['reward']:.3f}"
+    parts = [f"success {row['success']:.0%}"]
+    parts += [f"{key.removeprefix('reward/')} {row[key]:.3f}" for key in reward_columns(row)]
+    if cut := row.get("truncated_replies"):
+        parts.append(f"{cut:.1%} of replies cut short")
+    return ", ".join(parts)
 
 
 class Display:
@@ -122,14 +129,18 @@ class Display:
             self.say(f"Test of {row['stage']}, {how}: {score(row)}")
 
     def results(self, title: str, rows: Sequence[dict[str, Any]]) -> None:
+        decides = any("executor_calls" in row for row in rows)
+        self._table(title, DECISION_COLUMNS if decides else COLUMNS, rows)
+        self._table("Their mean reward", reward_columns(key for row in rows for key in row), rows)
+
+    def _table(self, title: str, columns: dict[str, str], rows: Sequence[dict[str, Any]]) -> None:
         table = Table(title=_text(title), title_justify="left", box=box.SIMPLE_HEAD)
         table.add_column("Stage")
-        columns = DECISION_COLUMNS if any("executor_calls" in row for row in rows) else COLUMNS
         for header in ("Step", "Temp.", *columns.values()):
-            table.add_column(header, justify="right")
+            table.add_column(_text(header), justify="right")
         for row in rows:
-            shares = (_cell(row, key) for key in columns)
-            table.add_row(row["stage"], str(row["step"]), f"{row['temperature']:g}", *shares)
+            cells = (_cell(row, key) for key in columns)
+            table.add_row(row["stage"], str(row["step"]), f"{row['temperature']:g}", *cells)
         self._console.print(table)
 
     def episode(self, title: str, episode: Episode) -> None:

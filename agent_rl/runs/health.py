@@ -84,6 +84,9 @@ def _in_step(last: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if last.get("failed"):
         count = f"{last['failed']} of {last['failed'] + last['episodes']} episodes"
         yield "failed", f"{count} failed and were left out. {last.get('failure', '')}"
+    if share := last.get("truncated_replies"):
+        cure = "Raise rollout.max_reply_tokens. With rollout.cut_is_capped, rollout.capped applies to them."
+        yield "truncated", f"{share:.1%} of the replies were cut at a token limit. {cure}"
     if last.get("cut_episodes"):
         yield "cut", "Recorded episodes pass rollout.max_tokens, so their later turns are left out."
     if last.get("long_states"):

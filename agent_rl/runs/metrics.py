@@ -7,6 +7,7 @@ import numpy as np
 
 from agent_rl.analysis.loops import find_loops
 from agent_rl.analysis.statistics import summarize
+from agent_rl.envs import mixes
 from agent_rl.episode import Episode
 from agent_rl.rollout.outages import commonest_failure
 from agent_rl.learning.batch import Batch
@@ -21,13 +22,12 @@ def _mean(values: Any) -> float | None:
 
 
 def of_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
-    summary = summarize(episodes)
+    summary = summarize(episodes) | mixes.figures(episodes)
     row = {
         key: value for key, value in summary.items() if not key.endswith("_interval") and "pass_at" not in key
     }
     looping = [e.advantage for e in episodes if e.advantage is not None and find_loops(e.messages).looped]
     row["looping_negative_advantage"] = _mean([advantage < 0 for advantage in looping])
-    row["truncated_replies"] = _mean([turn.truncated for episode in episodes for turn in episode.turns])
     if row["failed"]:
         row["failure"] = commonest_failure(episodes)
     if wins := sum(episode.failed and episode.success for episode in episodes):

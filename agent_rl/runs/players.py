@@ -57,6 +57,7 @@ class Player:
     @contextlib.contextmanager
     def envs(self, *splits: str) -> Iterator[Environments]:
         with hosts.together(), open_environments(self.config, splits=splits) as envs:
+            envs.rewards.configure(self.config)
             yield envs
 
     def evaluate(self, split: str, ready: Callable[[], None]) -> Result:

@@ -99,6 +99,7 @@ def test_a_summary_by_hand():
     assert {key: value for key, value in summary.items() if not key.endswith("_interval")} == {
         "episodes": 4, "failed": 1, "tasks": 2, "longest_run": 6,
         "success": 0.25, "completion": 0.625, "reward": 0.625, "finish_rate": 0.75, "turns": 3.25,
+        "truncated_replies": 0,
         "loop_rate": 0.25, "cycle_rate": 0, "text_loop_rate": 0,
         "pass_at_1": 0.25, "pass_at_2": 0.5, "env/pages": 4,
     }  # fmt: skip

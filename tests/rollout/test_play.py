@@ -94,9 +94,8 @@ def per_turn(episode):
 
 def test_a_users_reward_replaces_the_environments_and_is_checked():
     script, name = [{}, {"done": True, "reward": 9}], "tests.rollout.test_play:per_turn"
-    assert play(script, env__reward=name)[0].reward == 2
-    with pytest.raises(UsageError, match="per_turn, on task 't1', returned nan"):
-        play(script, script, env__reward=name)
+    fine, wrong = play(script, script, env__reward=name)
+    assert fine.reward == 2 and wrong.failed and "per_turn" in wrong.error and "float nan" in wrong.error
 
 
 def test_without_lockstep_a_slow_environment_holds_up_no_other_and_slots_are_refilled():

@@ -6,11 +6,17 @@ from collections.abc import Mapping, Sequence
 
 from agent_rl.analysis.report.charts import Chart, chart
 from agent_rl.analysis.report.viewer import clip
+from agent_rl.analysis.statistics import reward_columns
 from agent_rl.data.runs import Row, StoredRun, number, stage_order
 
 MAX_OTHER_CHARTS = 60
 
-_VALIDATION = {"success": "Success", "completion": "Completion", "loop_rate": "Call loops"}
+_VALIDATION = {
+    "success": "Success",
+    "completion": "Completion",
+    "loop_rate": "Call loops",
+    "reward": "Reward",
+}
 _TRAINING = {
     "reward": "Reward",
     "success": "Success",
@@ -36,7 +42,7 @@ def validation_charts(arms: Arms) -> list[Chart]:
     for temperature in sorted(temperatures, reverse=True):
         rows = {name: [validation_rows(run, temperature) for run in runs] for name, runs in arms.items()}
         for key, title in _VALIDATION.items():
-            charts.append(chart(f"{title} at temperature {temperature:g}", key, rows, percent=True))
+            charts.append(chart(f"{title} at temperature {temperature:g}", key, rows, percent=key in _SHARES))
     return _marked(charts, arms, 2)
 
 
@@ -57,11 +63,12 @@ def training_charts(arms: Arms) -> tuple[list[Chart], list[Chart]]:
         }
         for order in (1, 2)
     )
-    main = [chart(title, key, method, percent=key in _SHARES) for key, title in _TRAINING.items()]
-    early = _marked([chart("Loss in the warm start", "loss", warm_start)], arms, 1)
     rows = (row for seeds in method.values() for rows in seeds for row in rows)
     logged = {key for row in rows for key, value in row.items() if number(value) is not None}
-    others = sorted(logged - {"step", *_TRAINING})[:MAX_OTHER_CHARTS]
+    titles = {key: f"Reward: {title}" for key, title in reward_columns(sorted(logged)).items()} | _TRAINING
+    main = [chart(title, key, method, percent=key in _SHARES) for key, title in titles.items()]
+    early = _marked([chart("Loss in the warm start", "loss", warm_start)], arms, 1)
+    others = sorted(logged - {"step", *titles})[:MAX_OTHER_CHARTS]
     return _marked(main, arms, 2) + early, _marked([chart(key, key, method) for key in others], arms, 2)
 
 

@@ -15,6 +15,7 @@ from agent_rl.analysis.report.decisions import decision_charts, decision_table
 from agent_rl.analysis.report.figures import Arms, changes, training_charts, validation_charts
 from agent_rl.analysis.report.targets import first_targets
 from agent_rl.analysis.report.viewer import clip, sample_episodes
+from agent_rl.analysis.statistics import reward_columns
 from agent_rl.data.runs import StoredRun, load_arms, number
 from agent_rl.errors import UsageError
 
@@ -69,6 +70,7 @@ def _render(arms: Arms, comparison: Comparison) -> str:
         envs=sorted({_flatten(run.config).get("env.name", "") for run in runs}),
         comparison=comparison,
         results=results,
+        rewards=reward_columns(key for result in results for key in result.means),
         minus=minus,
         compared=[result for result in compared if result.differences],
         temperatures=sorted({result.temperature for result in results}, reverse=True),

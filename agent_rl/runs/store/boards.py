@@ -20,7 +20,10 @@ from agent_rl.runs.store import steering
 from agent_rl.data import storage
 
 _PLACE = ("step", "temperature", "trained_steps")
-_LATER_KEYS = ("sft.format",)
+_LATER_KEYS = (
+    "sft.format", "rewards.weights", "judge.rubric", "judge.model", "judge.mode", "judge.max_tokens",
+    "rollout.cut_is_capped", "env.held_out", "env.split_seed", "eval.task_seed",
+)  # fmt: skip
 """Config keys that format version 1 did not have."""
 
 

@@ -19,7 +19,7 @@ CARRYING_OUT = (
     "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
     "rollout.cache_tokens", "env.isolation", "env.timeout", "skills.deadline", "endpoint.url",
     "endpoint.key_variable", "endpoint.timeout", "endpoint.retries", "endpoint.concurrency",
-    "env.outage_seconds", "give_up_after",
+    "env.outage_seconds", "give_up_after", "rewards.isolation",
 )  # fmt: skip
 """Keys, and sections, that change how a run is carried out but not what it is."""
 _TUNING = {
@@ -27,10 +27,11 @@ _TUNING = {
     "optimizer.max_grad_norm", "optimizer.minibatches", "optimizer.epochs", "warm_start.learning_rate",
     "grpo.weight", "grpo.clip_low", "grpo.clip_high", "grpo.importance_cap", "grpo.step_weight",
     "grpo.discount", "grpo.kl", "teacher.weight", "teacher.sync_every", "decision.brier_weight", "eval.every",
+    "judge.max_tokens",
 }  # fmt: skip
 _CAPS = {
     "rollout.max_turns", "rollout.max_tokens", "rollout.max_reply_tokens", "rollout.max_observation_chars",
-    "rollout.capped",
+    "rollout.capped", "rollout.cut_is_capped",
 }  # fmt: skip
 VALIDATING = _CAPS | {"eval.max_validation_tasks", "eval.validation_temperature"}
 TESTING = _CAPS | {"eval.max_test_tasks", "eval.temperatures", "eval.samples"}
