@@ -1,5 +1,6 @@
 """Streams the rows of a Parquet file."""
 
+import contextlib
 import datetime
 import decimal
 import math
@@ -14,8 +15,8 @@ SUFFIX = ".parquet"
 _BATCH_ROWS = 64
 
 
-def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
-    """Each row as Python values. A ValueError says that the file is damaged."""
+@contextlib.contextmanager
+def _opened(path: epath.Path) -> Iterator[Any]:
     import pyarrow  # Slow to import, and seldom needed.
     import pyarrow.parquet
 
@@ -25,11 +26,26 @@ def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
         raise files.unreadable(path, error) from error
     with file:
         try:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=files.MIB, pre_buffer=False)
-            for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
-                yield from batch.to_pylist(maps_as_pydicts="strict")
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=files.MIB, pre_buffer=False)
         except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
             raise ValueError(f"not Parquet, or damaged or cut off ({str(error).strip()!r:.200})") from error
+
+
+def count_rows(path: epath.Path) -> int:
+    with _opened(path) as table:
+        return table.metadata.num_rows
+
+
+def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
+    """Each row as Python values. A ValueError says that the file is damaged."""
+    with _opened(path) as table:
+        for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+            yield from batch.to_pylist(maps_as_pydicts="strict")
+
+
+def as_row(row: dict[str, Any]) -> dict[str, Any]:
+    """As JSON, without the row number that pandas writes."""
+    return {name: as_json(value) for name, value in row.items() if name != "__index_level_0__"}
 
 
 def as_json(value: Any) -> Any:

@@ -6,13 +6,13 @@ import itertools
 import logging
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from etils import epath
 
 from agent_rl import files
-from agent_rl.data import json_stream, parquet
+from agent_rl.data import json_stream, odd_rows, parquet
 from agent_rl.errors import UsageError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", parquet.SUFFIX)
@@ -74,17 +74,17 @@ def _json_rows(text: str, path: epath.Path) -> list[PlacedRow]:
     return rows
 
 
-def _parquet_rows(path: epath.Path) -> list[PlacedRow]:
+def _parquet_rows(path: epath.Path) -> Iterator[PlacedRow]:
     files.check_size(path, MAX_BYTES, "Use a part of it.")
+    name = str(path)
     try:
-        rows = _listed(parquet.read_rows(path), path)
+        check_count(parquet.count_rows(path), path)
+        for number, row in enumerate(parquet.read_rows(path), 1):
+            yield f"{name}, row {number}", parquet.as_row(row)
     except UsageError:
         raise
     except ValueError as error:
         raise UsageError(f"{path}: {error}.") from None
-    for row in rows:
-        row.pop("__index_level_0__", None)  # The row number that pandas writes.
-    return [(f"{path}, row {number}", parquet.as_json(row)) for number, row in enumerate(rows, 1)]
 
 
 def _trim(cell: str) -> str:
@@ -220,10 +220,13 @@ def _table_rows(text: str, path: epath.Path) -> list[PlacedRow]:
             )
         # A column without a name is the row number that pandas writes.
         rows.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+    check_count(len(rows), path)
+    for index, kind in itertools.islice(odd_rows.find([row for _, row in rows]), _SAMPLE_LINES):
+        _log.warning("%s: this task looks like a row of %s. If it is one, remove it.", rows[index][0], kind)
     return rows
 
 
-def read_rows(path: epath.Path) -> list[PlacedRow]:
+def read_rows(path: epath.Path) -> Iterable[PlacedRow]:
     """The rows of a file with one of `SUFFIXES`. A table's cells are text, under lower-case names."""
     if path.suffix.lower() == parquet.SUFFIX:
         return _parquet_rows(path)

@@ -1,18 +1,23 @@
-"""Loads tasks from a generator, a file, tensorflow-datasets or a function."""
+"""Loads tasks from a generator, a file, a data set or a function."""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib
+import importlib.machinery
 import json
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
 from agent_rl import plugins
-from agent_rl.data import parquet, task_files
+from agent_rl.awaiting import Awaiter
+from agent_rl.data import hugging_face, parquet, task_files
 from agent_rl.data.task_files import PlacedRow
 from agent_rl.episode import Message, Task, plain_message
 from agent_rl.errors import UsageError, describe
@@ -51,12 +56,20 @@ def _checked_prefix(place: str, messages: list[Message]) -> list[Message]:
     return prefix
 
 
-def _task(place: str, row: Any) -> Task:
+def _sharing_decoder() -> json.JSONDecoder:
+    """Keeps one copy of the names and texts that rows repeat, which are most of a large table's memory."""
+    once = functools.lru_cache(4096)(lambda text: text)
+    return json.JSONDecoder(
+        object_pairs_hook=lambda pairs: {once(k): once(v) if type(v) is str else v for k, v in pairs}
+    )
+
+
+def _task(place: str, row: Any, decoder: json.JSONDecoder) -> Task:
     """A row as a task. Its id is empty if the row has none."""
     if not isinstance(row, Task | Mapping):
         raise UsageError(f"{place}: a task must be an object with named fields, not a {type(row).__name__}.")
     try:
-        values = json.loads(json.dumps(vars(row) if isinstance(row, Task) else row, default=plain))
+        values = decoder.decode(json.dumps(vars(row) if isinstance(row, Task) else row, default=plain))
     except (TypeError, ValueError) as error:
         raise UsageError(f"{place}: a task may hold only text, numbers, lists and dicts: {error}.") from None
     fields, data, prefix = {}, {}, []
@@ -80,19 +93,23 @@ def _task(place: str, row: Any) -> Task:
     return Task(fields.get("id", "").strip(), data, family, privileged, prefix)
 
 
+def _key(task: Task) -> str | tuple[str, str]:
+    """One task may come with several prefixes."""
+    return (task.id, digest(task.prefix)) if task.prefix else task.id
+
+
 def _collect(rows: Iterable[PlacedRow], origin: str) -> list[Task]:
-    tasks: dict[tuple[str, str], Task] = {}
+    tasks: dict[str | tuple[str, str], Task] = {}
+    decoder = _sharing_decoder()
     for count, (place, row) in enumerate(rows):
         task_files.check_count(count + 1, origin)
-        task = _task(place, row)
-        prefix = digest(task.prefix) if task.prefix else ""  # One task may come with several.
+        task = _task(place, row, decoder)
         if not task.id:
             task = dataclasses.replace(task, id=digest([task.data, task.family, task.privileged])[:12])
-            if (task.id, prefix) in tasks:  # A repeated row weighs its task twice.
+            if _key(task) in tasks:  # A repeated row weighs its task twice.
                 task = dataclasses.replace(task, id=f"{task.id}-{count}")
-        if (task.id, prefix) in tasks:
+        if tasks.setdefault(_key(task), task) is not task:
             raise UsageError(f"{place}: the id {task.id!r} is used twice. Give each task its own, or none.")
-        tasks[task.id, prefix] = task
     if not tasks:
         raise UsageError(f"{origin} has no tasks.")
     return list(tasks.values())
@@ -101,40 +118,44 @@ def _collect(rows: Iterable[PlacedRow], origin: str) -> list[Task]:
 def as_tasks(origin: str, produce: Callable[[], Iterable[Any]]) -> list[Task]:
     """The tasks or dicts that `produce` gives, checked. `origin` names it in messages."""
     try:
-        return _collect(((f"{origin}, item {n}", row) for n, row in enumerate(produce(), 1)), origin)
+        rows = hugging_face.rows(produce(), origin)
+        return _collect(((f"{origin}, item {n}", row) for n, row in enumerate(rows, 1)), origin)
     except UsageError:
         raise
     except Exception as error:
         raise UsageError(f"{origin} raised {describe(error)}") from error
 
 
+@contextlib.contextmanager
+def borrowed(make_env: Callable[[], Any]) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
+    """An environment that plays no episode, and a function that awaits what its methods return."""
+    with contextlib.closing(Awaiter()) as awaiter:
+        try:
+            env = awaiter.wait(make_env())
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"The environment raised {describe(error)}") from error
+        try:
+            yield env, awaiter.wait
+        finally:
+            with contextlib.suppress(AttributeError):  # It may close only what `reset` opened.
+                awaiter.wait(env.close())
+
+
 def _from_env(make_env: Callable[[], Any], method: str, argument: str, missing: str) -> list[Task]:
-    with contextlib.ExitStack() as stack:
-
-        def produce() -> Iterable[Task]:
-            env = make_env()
-            if not hasattr(env, method):
-                raise UsageError(missing)
-            # An environment may close only what `reset` opened, and fail without it.
-            stack.enter_context(contextlib.suppress(AttributeError))
-            stack.callback(lambda: env.close())
-            return getattr(env, method)(argument)
-
-        tasks = as_tasks(f"The environment's {method}({argument!r})", produce)
-    return tasks
+    with borrowed(make_env) as (env, wait):
+        if not hasattr(env, method):
+            raise UsageError(missing)
+        return as_tasks(
+            f"The environment's {method}({argument!r})", lambda: wait(getattr(env, method)(argument))
+        )
 
 
 def _has_own_reader(make_env: Callable[[], Any]) -> bool:
-    """Whether a user's environment has `read_tasks`. Those of the built-in ones read no Parquet."""
-    try:
-        env = make_env()
-        with contextlib.suppress(AttributeError):
-            env.close()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"The environment raised {describe(error)}") from error
-    reader = getattr(env, "read_tasks", None)
+    """Whether a user's environment has `read_tasks`. Those of the built-in ones read no data sets."""
+    with borrowed(make_env) as (env, _):
+        reader = getattr(env, "read_tasks", None)
     return reader is not None and not getattr(reader, "__module__", "").startswith("agent_rl.")
 
 
@@ -162,12 +183,24 @@ def tfds_rows(spec: str, split: str) -> Iterable[Any]:
     return (source[index] for index in range(len(source)))
 
 
-def load_tasks(source: str | None, split: str, make_env: Callable[[], Any]) -> list[Task]:
+def _names_data_set(source: str, is_function: bool) -> bool:
+    """`hf:tasks` stays a function where a user has a module of that name."""
+    if not source.startswith(hugging_face.PREFIX):
+        return False
+    module = importlib.machinery.PathFinder.find_spec("hf", [*sys.path, os.getcwd()])
+    return not (is_function and module and module.origin)
+
+
+def load_tasks(source: Any, split: str, make_env: Callable[[], Any]) -> list[Task]:
     """The tasks for `split`.
 
     `source` is None for the environment's own, `split:NAME` for another of its splits, a file or folder,
-    `tfds:name:train[:80%]`, or `module:function`, which is called with the split.
+    `tfds:name:train[:80%]`, `hf:name:train`, `module:function`, which is called with the split, or the rows.
     """
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(source, str | None):
+        origin = f"The {type(source).__name__} of {split} tasks"
+        return as_tasks(origin, lambda: hugging_face.split_of(source, split, origin))
     if not source or source.startswith("split:"):
         missing = f"The environment has no tasks(split) method. Add one, or name a file of {split} tasks."
         return _from_env(make_env, "tasks", source.removeprefix("split:") if source else split, missing)
@@ -175,17 +208,21 @@ def load_tasks(source: str | None, split: str, make_env: Callable[[], Any]) -> l
         return as_tasks(source, lambda: tfds_rows(source.removeprefix("tfds:"), split))
     path = epath.Path(source).expanduser()
     module, _, name = source.partition(":")
-    if name.isidentifier() and all(part.isidentifier() for part in module.split(".")):
+    is_function = name.isidentifier() and all(part.isidentifier() for part in module.split("."))
+    if _names_data_set(source, is_function) or (
+        hugging_face.is_saved(str(path)) and not _has_own_reader(make_env)
+    ):
+        return as_tasks(source, lambda: hugging_face.load(source.removeprefix(hugging_face.PREFIX), split))
+    if is_function:
         function = plugins.load(source, "task source")
-        return as_tasks(f"{source}({split!r})", lambda: function(split))
+        return as_tasks(f"{source}({split!r})", lambda: hugging_face.split_of(function(split), split, source))
     if not path.exists():
         raise UsageError(
-            f"There is no file {source}. Name a file, split:NAME, tfds:NAME:SPLIT or module:function."
+            f"There is no file {source}. Name a file, split:NAME, tfds:NAME, hf:NAME or module:function."
         )
     is_table = path.suffix.lower() in task_files.SUFFIXES and not path.is_dir()
     if is_table and not (path.suffix.lower() == parquet.SUFFIX and _has_own_reader(make_env)):
-        rows = task_files.read_rows(path)
-        task_files.check_count(len(rows), source)
-        return _collect(rows, source)
+        return _collect(task_files.read_rows(path), source)
     missing = f"Cannot read tasks from {source}. Use a file that ends in {', '.join(task_files.SUFFIXES)}."
+    missing += f" For a data set's folder, write hf:{source}." * path.is_dir()
     return _from_env(make_env, "read_tasks", str(path), missing)

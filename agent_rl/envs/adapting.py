@@ -13,15 +13,16 @@ _SEEDS_PER_SPLIT = 1_000_000
 _SPLITS = ("train", "validation", "test")
 
 
+def check_count(name: str, count: Any) -> None:
+    if not isinstance(count, int) or not 0 <= count <= _SEEDS_PER_SPLIT:
+        raise UsageError(f"{name} must be a whole number from 0 to {_SEEDS_PER_SPLIT:,}, not {count!r}.")
+
+
 def seed_tasks(split: str, counts: Mapping[str, int]) -> list[Task]:
     """A task for each seed. Each split has its own range of seeds, whatever the counts."""
     if split not in _SPLITS:
         raise unknown("split", split, _SPLITS)
-    count = counts[split]
-    if not isinstance(count, int) or not 0 <= count <= _SEEDS_PER_SPLIT:
-        raise UsageError(
-            f"{split}_seeds must be a whole number from 0 to {_SEEDS_PER_SPLIT:,}, not {count!r}."
-        )
+    check_count(f"{split}_seeds", count := counts[split])
     first = _SPLITS.index(split) * _SEEDS_PER_SPLIT
     return [Task(f"seed-{seed}", {"seed": seed}) for seed in range(first, first + count)]
 

@@ -1,23 +1,16 @@
 """An adapter for text environments with Gymnasium's interface, such as GEM's."""
 
-import contextlib
 import importlib
 import logging
-import random
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
-from agent_rl import plugins
+from agent_rl import plugins, seeds
 from agent_rl.envs import adapting
+from agent_rl.envs.generators import GLOBALS, OwnGenerators
 from agent_rl.envs.protocol import Start, Step
 from agent_rl.episode import Action, Task
 from agent_rl.errors import UsageError, missing_extra, unknown
-
-_GLOBALS = threading.Lock()
-"""Guards the global random generators and the root logger."""
 
 
 class GymEnv:
@@ -31,6 +24,7 @@ class GymEnv:
         instructions: A system message.
         success_reward: The summed reward that counts as success.
         train_seeds, validation_seeds, test_seeds: How many tasks each split has.
+        random_expert: Whether the game's `sample_random_action` is the expert. It teaches only the format.
     """
 
     def __init__(
@@ -43,6 +37,7 @@ class GymEnv:
         train_seeds: int = 1000,
         validation_seeds: int = 64,
         test_seeds: int = 128,
+        random_expert: bool = False,
     ) -> None:
         if isinstance(make, str):
             make = plugins.load(make, "Gymnasium-style environment")
@@ -53,6 +48,8 @@ class GymEnv:
         self._score = adapting.Score(success_reward)
         self._counts = {"train": train_seeds, "validation": validation_seeds, "test": test_seeds}
         self._env: Any = None
+        if random_expert:
+            self.expert = self._random_action
 
     def tasks(self, split: str) -> list[Task]:
         return adapting.seed_tasks(split, self._counts)
@@ -62,19 +59,17 @@ class GymEnv:
         self.close()
         seed = adapting.seed_of(task)
         options = {key: value for key, value in task.data.items() if key != "seed"}
-        self._states: tuple[Any, Any] = (
-            random.Random(seed).getstate(),
-            np.random.RandomState(seed).get_state(),
-        )
+        self._generators = OwnGenerators(seed)
+        self._expert_generators = OwnGenerators(seeds.derive(seed, "expert") % 2**32)
         self._score.total = 0.0
-        with self._own_generators():
+        with self._generators:
             self._env = self._make(*self._arguments, **self._kwargs)
             result = self._env.reset(seed=seed, **({"options": options} if options else {}))
         observation, info = _unpack(result, "reset", "observation", "info")
         return adapting.opening(self._instructions, _prompt(observation, info), [])
 
     def step(self, action: Action) -> Step:
-        with self._own_generators():
+        with self._generators:
             result = self._env.step(action.text)
         names = "observation", "reward", "terminated", "truncated", "info"
         observation, reward, terminated, truncated, info = _unpack(result, "step", *names)
@@ -86,22 +81,11 @@ class GymEnv:
         if hasattr(env, "close"):
             env.close()
 
-    @contextlib.contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        """GEM seeds and draws from the global generators, so each episode gets them to itself in turn."""
-        with _GLOBALS:
-            outer = _swap_generators(self._states)
-            try:
-                yield
-            finally:
-                self._states = _swap_generators(outer)
-
-
-def _swap_generators(states: tuple[Any, Any]) -> tuple[Any, Any]:
-    before = random.getstate(), np.random.get_state()
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    return before
+    def _random_action(self) -> Action:
+        if not hasattr(self._env, "sample_random_action"):
+            raise UsageError("random_expert needs an environment with sample_random_action(), as in GEM.")
+        with self._expert_generators:
+            return Action(str(self._env.sample_random_action()))
 
 
 def _gem_make(id: str | None) -> Callable[..., Any]:
@@ -110,7 +94,7 @@ def _gem_make(id: str | None) -> Callable[..., Any]:
             "Give the gym environment a GEM `id`, such as game:GuessTheNumber-v0-easy, or `make`, such as "
             "package.module:Class, in its kwargs."
         )
-    with _GLOBALS:
+    with GLOBALS:
         # Importing GEM would switch on every library's INFO logs, unless the root logger has a handler.
         logging.root.addHandler(handler := logging.NullHandler())
         try:

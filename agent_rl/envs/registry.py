@@ -14,8 +14,12 @@ BUILT_IN = {
     "desk": "agent_rl.envs.desk:Desk",
     "documents": "agent_rl.envs.documents:Documents",
     "gym": "agent_rl.envs.gym:GymEnv",
+    "mix": "agent_rl.envs.mixes:mix",
     "openenv": "agent_rl.envs.openenv:OpenEnv",
+    "prompts": "agent_rl.envs.prompts:Prompts",
+    "reasoning_gym": "agent_rl.envs.reasoning:ReasoningGym",
     "sokoban": "agent_rl.envs.sokoban:Sokoban",
+    "textarena": "agent_rl.envs.arena:TextArena",
 }
 
 
@@ -39,6 +43,8 @@ def _check_kwargs(make: Callable[..., Env], kwargs: Mapping[str, Any]) -> None:
 
 def factory(env: str | Callable[..., Env], kwargs: Mapping[str, Any] | None = None) -> Callable[[], Env]:
     """`env` is a built-in name, `package.module:Name`, or a class or function that returns an `Env`."""
+    if env == "mix":  # Its arguments make the class.
+        env, kwargs = plugins.load(BUILT_IN[env], "environment")(**kwargs or {}), {}
     if isinstance(env, str):
         if ":" not in env and env not in BUILT_IN:
             raise UsageError(

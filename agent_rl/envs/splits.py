@@ -12,8 +12,11 @@ from agent_rl.data.tasks import digest, plain
 from agent_rl.episode import Task
 from agent_rl.errors import UsageError
 
+PART = "mix_part"
+"""The field of a task's data that names its part of a mix."""
 
-def _fingerprint(task: Task) -> str:
+
+def fingerprint(task: Task) -> str:
     """Blind to what a file's format changes: a table has only text, under lower-case names."""
     if content_hash := task.data.get("content_hash"):  # Its other fields may only say where its files are.
         return digest(content_hash)
@@ -24,15 +27,17 @@ def _fingerprint(task: Task) -> str:
         )
         for name, cell in task.data.items()
     ]
-    return digest(sorted(cells) or task.id)
+    return digest(sorted(cells) if task.data.keys() - {PART} else task.id)
 
 
 def check_disjoint(splits: Mapping[str, Sequence[Task]]) -> None:
     """Refuses a task that is in two splits: the same data, or the same id where there is no data."""
     seen: dict[str, tuple[str, Task]] = {}
-    for split, tasks in splits.items():
-        keys = [_fingerprint(task) for task in tasks]
-        shared = [(task, *seen[key]) for key, task in zip(keys, tasks, strict=True) if key in seen]
+    # Only the later splits are indexed, since the first may hold a million tasks.
+    later = {fingerprint(task) for tasks in [*splits.values()][1:] for task in tasks}
+    for split, tasks in splits.items() if later else ():
+        keyed = [(key, task) for task in tasks if (key := fingerprint(task)) in later]
+        shared = [(task, *seen[key]) for key, task in keyed if key in seen]
         if shared:
             task, other, twin = shared[0]
             raise UsageError(
@@ -40,7 +45,7 @@ def check_disjoint(splits: Mapping[str, Sequence[Task]]) -> None:
                 f"{task.id!r} is {other} task {twin.id!r}. Scores on them would not be held out. "
                 "Keep each task in one split. If the two differ, put what tells them apart in their data."
             )
-        seen |= {key: (split, task) for key, task in zip(keys, tasks, strict=True)}
+        seen |= {key: (split, task) for key, task in keyed}
 
 
 def place_mistakes(mistakes: Sequence[Task], splits: Mapping[str, Sequence[Task]]) -> dict[str, list[Task]]:
@@ -59,7 +64,7 @@ def place_mistakes(mistakes: Sequence[Task], splits: Mapping[str, Sequence[Task]
         found = {
             split: task
             for split, task in homes[mistake.id]
-            if not mistake.data or _fingerprint(task) == _fingerprint(mistake)
+            if not mistake.data or fingerprint(task) == fingerprint(mistake)
         }
         if len(found) > 1:
             raise UsageError(

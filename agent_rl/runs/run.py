@@ -11,6 +11,7 @@ from etils import epath
 from agent_rl import hosts, presets, runtime
 from agent_rl.data.runs import Row
 from agent_rl.config import Config
+from agent_rl.rollout.rewards import Reward, with_reward
 from agent_rl.serving.harness import is_harness
 from agent_rl.stopping import Signals, Stopped
 from agent_rl.runs.store.boards import MetricWriter
@@ -19,7 +20,13 @@ from agent_rl.runs.loop import Loop
 from agent_rl.runs.setup import set_up
 
 
-def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None = None) -> list[Row]:
+def train(
+    config: Any,
+    workdir: epath.PathLike,
+    env: Callable[..., Any] | None = None,
+    reward: Reward | None = None,
+    tasks: Any = None,
+) -> list[Row]:
     """Trains, or resumes the run in `workdir`, and returns each stage's test rows.
 
     Whatever ends it, the last whole step is saved first. SIGTERM then raises `SystemExit(0)`.
@@ -29,13 +36,15 @@ def train(config: Any, workdir: epath.PathLike, env: Callable[..., Any] | None =
         workdir: The run folder.
         env: An environment's class, in place of `env.name`, or a harness, `run(task, base_url)`, in place
             of `env.harness`. It is called with `env.kwargs`.
+        reward: A reward function or a `Judge`, or a list or a dict of them, in place of `env.reward`.
+        tasks: The training tasks, as a list or a Hugging Face `Dataset`, or a mapping of these by split.
     """
     config = presets.resolve(config)
     if env is not None:
         name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', type(env).__name__)}"
         keys: dict[str, Any] = {"harness": name} if is_harness(env) else {"name": name, "harness": None}
         config = dataclasses.replace(config, env=dataclasses.replace(config.env, **keys))
-    return run(config, workdir, env)
+    return run(config if reward is None else with_reward(config, reward), workdir, env, tasks=tasks)
 
 
 def run(
@@ -43,6 +52,7 @@ def run(
     workdir: epath.PathLike,
     env: Callable[..., Any] | None = None,
     given: Collection[str] = (),
+    tasks: Any = None,
 ) -> list[Row]:
     """`given` names the keys that flags have set."""
     runtime.start()
@@ -50,7 +60,7 @@ def run(
     with Signals() as signals, hosts.together(), contextlib.ExitStack() as stack:
         if jax.process_count() > 1:  # A lone host has nothing to save yet, and nobody to leave waiting.
             signals.listen()
-        parts = set_up(config, workdir, env, display, stack, given)
+        parts = set_up(config, workdir, env, display, stack, given, tasks)
         signals.listen()
         folder = parts.folder
         boards = MetricWriter(folder.path, folder.config, folder.earlier_metrics + folder.evals)

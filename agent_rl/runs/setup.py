@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable, Collection
+from typing import Any
 
 from etils import epath
 from jax.sharding import Mesh
@@ -72,6 +73,7 @@ def set_up(
     display: Display,
     stack: contextlib.ExitStack,
     given: Collection[str] = (),
+    tasks: Any = None,
 ) -> Parts:
     """What must be closed afterwards goes on `stack`. `given` names the keys that flags have set."""
     folder = stack.enter_context(contextlib.closing(RunFolder(workdir, config, given)))
@@ -85,7 +87,8 @@ def set_up(
     config, objective = models.with_dtype(config, dtype), make_objective(config)
     credit.advantage_function(config.grpo.advantage)
     boards.check_installed(config)
-    envs = stack.enter_context(open_environments(config, env))
+    envs = stack.enter_context(open_environments(config, env, tasks=tasks))
+    envs.rewards.configure(config)
     choosing = Choosing(config, envs, mesh, folder, display.say, stack) if config.decides else None
     if config.warm_start.steps and not (choosing or config.sft.data or envs.has_expert()):
         display.warn("expert", "The warm start is left out: it needs sft.data or an environment's expert().")

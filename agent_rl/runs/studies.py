@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from agent_rl import presets
 from agent_rl.analysis.report.page import MAX_ARMS
 from agent_rl.config import Config
+from agent_rl.data import storage
 from agent_rl.errors import UsageError, unknown
 
 MAX_SEEDS = 100
@@ -57,6 +58,7 @@ def resolve(
     base = values["base"]
     if isinstance(base, str) and base not in presets.preset_files() and (path.parent / base).is_file():
         base = path.parent / base
+    overrides = [*_kept(workdir), *overrides]
     runs = {
         seed: {
             name: _config(name, base, [*overrides, *_own(name, arms, workdir, seed)], seed) for name in arms
@@ -64,6 +66,15 @@ def resolve(
         for seed in seeds
     }
     return Study(runs, baseline)
+
+
+def _kept(workdir: str) -> list[str]:
+    """A study whose runs play the first tasks of each split gives its later runs the same."""
+    from agent_rl.runs.store import folder  # It imports JAX, which the command's help does without.
+
+    headers = storage.absolute(workdir).glob("*/seed_*/config.json")
+    seeds = {folder.read_config(header.parent).eval.task_seed for header in headers}
+    return ["eval.task_seed=none"] if seeds == {None} else []
 
 
 def run_folder(arm: str, seed: int) -> str:
@@ -75,7 +86,7 @@ def _own(name: str, arms: dict[str, dict[str, Any]], workdir: str, seed: int) ->
     """An arm's changes, spelled as flags are, with a path in place of each `@ARM`."""
     earlier = list(arms)[: list(arms).index(name)]
     # The path is stored in the run's config, which must be the same however the workdir is spelled.
-    folder = workdir.rstrip("/") if "://" in workdir else os.path.abspath(os.path.expanduser(workdir))
+    root = workdir.rstrip("/") if "://" in workdir else os.path.abspath(os.path.expanduser(workdir))
 
     def placed(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -85,7 +96,7 @@ def _own(name: str, arms: dict[str, dict[str, Any]], workdir: str, seed: int) ->
         arm, slash, inside = value[1:].partition("/")
         if arm not in earlier:
             raise UsageError(f"In the arm {name}: {value} must name an arm that comes before it.")
-        return f"{folder}/{run_folder(arm, seed)}{slash}{inside}"
+        return f"{root}/{run_folder(arm, seed)}{slash}{inside}"
 
     return [f"{key}={_spelled(placed(v) if key in _PATH_KEYS else v)}" for key, v in arms[name].items()]
 

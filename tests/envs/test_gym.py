@@ -36,6 +36,20 @@ def started(task=TASK, **kwargs):
     return env, env.reset(task)
 
 
+@needs_gem
+def test_the_random_expert_plays_in_the_games_format_and_leaves_its_chance_alone():
+    assert not hasattr(GymEnv(GUESS), "expert")
+    (env, _), (twin, _) = (started(id="game:Game2048-v0-easy", random_expert=True) for _ in range(2))
+    actions = []
+    for _ in range(8):
+        actions.append(env.expert())
+        step = env.step(actions[-1])
+        assert step == twin.step(actions[-1]) and not step.done
+    assert len(set(actions)) > 1
+    with pytest.raises(UsageError, match="needs an environment with sample_random_action"):
+        started(make=Scripted, random_expert=True)[0].expert()
+
+
 def test_the_opening_holds_the_prompt_and_nothing_else_from_info():
     _, start = started(Task("a", {"seed": " 5", "level": 2}), make=Scripted, instructions="Be brief.")
     assert [message["content"] for message in start.messages] == [

@@ -36,7 +36,8 @@ def test_a_preset_resumes_its_run_with_the_values_that_it_began_with(name, tmp_p
     for _ in range(2):  # The first time upgrades the folder.
         with contextlib.closing(RunFolder(tmp_path, now)) as folder:
             folder.begin("digest", "float32", START)
-        assert folder.config == read_config(folder.path) == presets.resolve(old, [f"steps={now.steps}"])
+        expected = presets.resolve(old, [f"steps={now.steps}", "eval.task_seed=none"])  # It keeps its tasks.
+        assert folder.config == read_config(folder.path) == expected
 
 
 @pytest.mark.parametrize("name", RELEASED["studies"])

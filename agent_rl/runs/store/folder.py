@@ -71,7 +71,8 @@ def read_header(workdir: epath.Path) -> dict[str, Any]:
 
 
 def read_config(workdir: epath.Path) -> Config:
-    return presets.resolve(read_header(workdir)["config"])
+    """A run from before `eval.task_seed` plays the first tasks of each split."""
+    return presets.resolve({"eval.task_seed": None} | presets.flatten(read_header(workdir)["config"]))
 
 
 def first_version(header: dict[str, Any]) -> int:
@@ -87,10 +88,11 @@ def as_begun(config: Config, workdir: epath.Path, given: Collection[str] = ()) -
 
     The keys in `given` were set by the user, and not by the preset.
     """
-    if not (workdir / "config.json").exists() or first_version(read_header(workdir)) != 1:
+    if not (workdir / "config.json").exists():
         return config
     pairs = steering.differences(read_config(workdir), config)
-    kept = [key for key, change in _RETUNED.items() if pairs.get(key) == change and key not in given]
+    changes = {"eval.task_seed": (None, 0)} | (_RETUNED if first_version(read_header(workdir)) == 1 else {})
+    kept = [key for key, change in changes.items() if pairs.get(key) == change and key not in given]
     return presets.resolve(config, [f"{key}={pairs[key][0]}" for key in kept])
 
 
