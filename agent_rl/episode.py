@@ -237,6 +237,8 @@ class Episode:
     """At which it was played."""
     weights_version: int | None = None
     """Of the weights that played it, if they were in training: the steps that they had taken."""
+    rewards: dict[str, float] = dataclasses.field(default_factory=dict)
+    """What each reward function gave, by name and before its weight."""
 
     @property
     def failed(self) -> bool:

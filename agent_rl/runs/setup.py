@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable, Collection
+from typing import Any
 
 from etils import epath
 from jax.sharding import Mesh
@@ -48,6 +49,7 @@ def set_up(
     display: Display,
     stack: contextlib.ExitStack,
     given: Collection[str] = (),
+    tasks: Any = None,
 ) -> tuple[Run, list[Stage], CheckpointId]:
     """Also returns where the run resumes. `given` names the keys that flags have set."""
     contract.load_method(config)
@@ -61,7 +63,8 @@ def set_up(
     dtype = models.run_dtype(folder.path, mesh) if is_run(folder.path) else models.compute_dtype(config)
     config = models.with_dtype(config, dtype)
     boards.check_installed(config)
-    envs = stack.enter_context(open_environments(config, env))
+    envs = stack.enter_context(open_environments(config, env, tasks=tasks))
+    envs.rewards.configure(config)
     method = contract.load_method(config)
     run = Run(method, envs, display, stack)
     run.folder, run.mesh = folder, mesh

@@ -68,7 +68,12 @@ def test_a_stored_study_keeps_its_runs_and_takes_more_steps(stored):
 
 
 def migrated(line):
-    return json.loads(line) | {"format_version": 2, "temperature": None, "weights_version": None}
+    return json.loads(line) | {
+        "format_version": 2,
+        "temperature": None,
+        "weights_version": None,
+        "rewards": {},
+    }
 
 
 def test_a_stored_collection_is_extended(stored):
