@@ -127,6 +127,12 @@ class RolloutConfig:
     )
     cut_is_capped: bool = key(False, "An episode with a reply cut at `max_reply_tokens` has hit a cap.")
     refills: int = key(0, "Replace flat groups with new tasks, up to this many times (DAPO).", least=0)
+    skip_flat: float = key(
+        0.0,
+        "Chance of passing over a task, or a new one of a family, whose groups were flat.",
+        least=0,
+        below=1,
+    )
     concurrency: int = key(64, "Episodes in play at once on each host.", least=1)
     cache_tokens: int | None = key(
         None, "Size of each sampler replica's cache; unset fits it to the episodes and the memory.", least=8

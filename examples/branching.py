@@ -44,7 +44,8 @@ class Branching(Grpo):
         return groups + branches
 
     def state(self) -> dict:
-        return {"played": self.played}
+        return super().state() | {"played": self.played}
 
     def restore(self, state: dict) -> None:
+        super().restore(state)
         self.played = state["played"]

@@ -73,9 +73,10 @@ class Opd(Grpo):
             )
 
     def state(self) -> dict[str, Any]:
-        return {"lifts": self._lifts}
+        return super().state() | {"lifts": self._lifts}
 
     def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
         self._lifts = state["lifts"]
 
 

@@ -4,7 +4,14 @@ from agent_rl import plugins
 from agent_rl.config import Config, SkillsConfig
 from agent_rl.losses import LossWeights, Mixture
 
-ON_POLICY = ("grpo.", "losses", "rollout.refills", "optimizer.minibatches", "optimizer.epochs")
+ON_POLICY = (
+    "grpo.",
+    "losses",
+    "rollout.refills",
+    "rollout.skip_flat",
+    "optimizer.minibatches",
+    "optimizer.epochs",
+)
 TEACHING = tuple(f"teacher.{key}" for key in ("weight", "term", "model", "sync_every", "acts"))
 SKILLS = tuple(f"skills.{key}" for key in vars(SkillsConfig()) if key not in ("per", "lift_window"))
 

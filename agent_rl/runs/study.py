@@ -157,7 +157,7 @@ def shared_config(config: Config) -> Config:
         teacher=TeacherConfig(max_hint_tokens=config.teacher.max_hint_tokens),
         skills=SkillsConfig(writer="none", per=config.skills.per),
         endpoint=default.endpoint,
-        **reset("rollout", "tasks", "group_size", "temperature", "refills"),
+        **reset("rollout", "tasks", "group_size", "temperature", "refills", "skip_flat"),
         **reset("optimizer", "learning_rate", "minibatches", "epochs"),
         **reset("eval", "every"),
     )
