@@ -211,9 +211,7 @@ class Loop:
 
     def state(self, stage: Stage) -> dict[str, Any]:
         """All but the arrays that resuming needs."""
-        versions = {name: model.version for name, model in self.weights.snapshots.items()}
-        own = {"best": self.best, "counts": self.context.counts, "snapshots": versions}
-        return own | {"source": stage.method.state()}
+        return {"best": self.best, "counts": self.context.counts, "source": stage.method.state()}
 
     def restore(self, stage: Stage, mark: CheckpointId, state: dict[str, Any]) -> None:
         """Restores all but the weights, which set-up did."""

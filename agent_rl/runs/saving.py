@@ -38,6 +38,8 @@ class Saver:
 
     def save(self, mark: CheckpointId, state: dict[str, Any]) -> None:
         self.settle(wait=True)
+        versions = {name: model.version for name, model in self._run.weights.snapshots.items()}
+        state = json.loads(json.dumps(state | {"snapshots": versions}))  # It is written while steps go on.
         is_method = mark.stage == self._run.config.stage
         for name, document in self._run.method.documents(state["source"]).items() if is_method else ():
             self._folder.write(functools.partial(storage.write_document, self._folder.path / name, document))

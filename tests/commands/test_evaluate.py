@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -25,7 +26,9 @@ def test_a_run_repeats_its_own_test_and_is_left_alone(small_run, tmp_path, capsy
     assert results == [{key: row[key] for key in result} for row, result in zip(logged, results, strict=True)]
     assert [result["temperature"] for result in results] == [0.7, 0] and "pass_at_2" in results[0]
     kept = read_episodes(small_run / "episodes" / "sft-test-000003.jsonl", pytest.fail)
-    assert list(read_episodes(out, pytest.fail)) == list(kept)
+    assert list(read_episodes(out, pytest.fail)) == [
+        dataclasses.replace(e, weights_version=None) for e in kept
+    ]
 
     first = evaluate(capsys, f"--workdir={small_run}", "--step=1", f"--out={tmp_path / 'first.jsonl'}")
     assert "step 1 of sft" in first["player"]

@@ -10,6 +10,7 @@ import pytest
 from agent_rl import Action, End, Episode, Task, ToolCall, Turn, UsageError
 from agent_rl.config import SkillsConfig
 from agent_rl.data.skills import Skill, read_skills, to_document
+from agent_rl.methods import opd
 from agent_rl.methods.skill_sd import builtin, measures
 from agent_rl.methods.skill_sd.bank import Bank, credit
 from agent_rl.methods.skill_sd.library import Library
@@ -105,7 +106,7 @@ def test_the_expected_lift_is_the_slope_of_reward_toward_the_teacher():
     expectation = 0.0
     for group in itertools.product(itertools.product(range(2), repeat=2), repeat=3):
         gaps = [np.log(teacher / student)[list(tokens)] for tokens in group]
-        expectation += student[np.ravel(group)].prod() * measures.lift([rewards[t] for t in group], gaps)
+        expectation += student[np.ravel(group)].prod() * opd.lift([rewards[t] for t in group], gaps)
     assert expectation == pytest.approx((expected_reward(1e-4) - expected_reward(-1e-4)) / 2e-4)
 
 

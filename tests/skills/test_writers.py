@@ -6,9 +6,9 @@ import pytest
 
 from agent_rl import Episode, Task, UsageError
 from agent_rl.episode import End, Turn
+from agent_rl.methods import SkillSd
 from agent_rl.methods.skill_sd import prompts, writers
 from agent_rl.methods.skill_sd.library import Library
-from agent_rl.model import load_pretrained
 from agent_rl.runs.models import load_model
 from agent_rl.runs.training import train
 from tests import small
@@ -171,4 +171,4 @@ def test_a_late_or_broken_local_model_costs_only_its_skills(parrot, monkeypatch)
 @pytest.mark.parametrize(("name", "message"), [("local", "skills.writer_model"), ("endpiont", "'endpoint'")])
 def test_a_writer_that_cannot_work_is_refused(name, message):
     with pytest.raises(UsageError, match=message):
-        writers.make_writer(small.config(skills__writer=name), load_pretrained)
+        writers.make_writer(SkillSd(small.config(skills__writer=name)).config, pytest.fail)

@@ -20,7 +20,9 @@ ROWS = [
 
 def mirror(workdir, logged, rows, **changes):
     config = small.config(warm_start__steps=5, **changes)
-    with contextlib.closing(boards.MetricWriter(epath.Path(workdir), config, logged)) as mirrored:
+    with contextlib.closing(
+        boards.MetricWriter(epath.Path(workdir), config, logged, config.warm_start.steps)
+    ) as mirrored:
         for row in rows:
             mirrored.log(row)
 

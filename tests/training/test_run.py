@@ -139,8 +139,8 @@ def test_it_warns_of_tasks_that_never_recur_and_of_a_warm_start_without_episodes
     agent_rl.train(small.config(skills__per="task", steps=3, warm_start__steps=1), tmp_path, Untaught)
     shown = capsys.readouterr().out
     assert (
-        shown.index("The warm start is left out")
-        < shown.index("No task will recur")
+        shown.index("No task will recur")
+        < shown.index("The warm start is left out")
         < shown.index("skill_sd 1/3")
     )
     assert [row["skill_share"] for row in small.rows(tmp_path)] == [0, 0, 0]
@@ -186,7 +186,7 @@ def test_a_run_stops_when_every_task_breaks(tmp_path, monkeypatch):
     monkeypatch.setattr(
         Display, "stage", lambda *_: setattr(Broken, "broken", True) or contextlib.nullcontext()
     )
-    with pytest.raises(agent_rl.UsageError, match="All 8 episodes failed"):
+    with pytest.raises(agent_rl.UsageError, match="All 32 episodes failed"):
         agent_rl.train(small.config(), tmp_path, Broken)
 
 
