@@ -40,6 +40,7 @@ _HOMES = {
     "Batch": "learning.batch",
     "make_batch": "learning.batch",
     "score": "learning.contexts",
+    "teach": "learning.contexts",
     "update": "learning.update",
     "Method": "runs.method",
     "Run": "runs.run",

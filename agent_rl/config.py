@@ -10,6 +10,9 @@ METHODS = {
     "opd": "agent_rl.methods.opd:Opd",
     "opsd": "agent_rl.methods.opsd:Opsd",
     "skill_sd": "agent_rl.methods.skill_sd.method:SkillSd",
+    "route_sd": "agent_rl.methods.routes.teacher:RouteSd",
+    "route_labels": "agent_rl.methods.routes.rivals:RouteLabels",
+    "replay": "agent_rl.methods.routes.rivals:Replay",
     "decision_sft": "agent_rl.methods.decisions.method:DecisionSft",
     "decision_grpo": "agent_rl.methods.decisions.method:DecisionGrpo",
 }
@@ -196,6 +199,13 @@ class GrpoConfig:
     objective: Literal["clip", "gspo", "cispo"] = key("clip", "How the probability ratio enters.")
     clip_low: float | None = key(None, "Unset is 0.2, or 3e-4 for `gspo`.", least=0, most=1)
     clip_high: float | None = key(None, "Unset is 0.28, or 4e-4 for `gspo`.", least=0)
+    dual_clip: float | None = key(
+        None, "The most that the ratio multiplies a negative advantage by.", above=1
+    )
+    entropy: float = key(0.0, "Weight of an entropy bonus.", least=0)
+    invalid_penalty: float = key(
+        0.0, "Taken from the reward of a turn that met an error. A group's turns are then compared.", least=0
+    )
     constant_denominator: bool = key(
         False, "Divide losses by episodes × `rollout.max_reply_tokens`, not by action tokens (Dr. GRPO)."
     )
@@ -220,11 +230,21 @@ class TeacherConfig:
     weight: float | None = key(
         None, "Weight λ of its term; unset is 0.01 if gated, 0.001 for `skill_sd`, else 1.", least=0
     )
-    term: Literal["reverse_kl", "gated"] = key("reverse_kl", "How the student is pulled toward it.")
+    term: Literal["reverse_kl", "gated", "exact_forward_kl", "exact_reverse_kl", "exact_js"] = key(
+        "reverse_kl", "How the student is pulled toward it: at the sampled token, or over the vocabulary."
+    )
+    top_k: int | None = key(None, "In an exact term, all but its likeliest tokens count as one.", least=1)
     model: str | None = key(
         None, "The frozen model of `opd`: a Hugging Face name or folder, or a run folder."
     )
     sync_every: int = key(1, "Steps between copies of the student into the teacher; 0 freezes it.", least=0)
+    decay: float | None = key(
+        None,
+        "Keep it as the student's moving average, in place of such copies; 1 freezes it.",
+        least=0,
+        most=1,
+    )
+    probe_every: int = key(0, "Steps between trials of its play with and without hints; 0 never.", least=0)
     acts: bool = key(False, "The teacher plays the episodes in the student's place.")
     max_hint_tokens: int = key(512, "A longer skill or privileged text is cut.", least=1)
 
@@ -250,12 +270,24 @@ class SkillsConfig:
     file: str | None = key(None, "Skills to start with, such as a run's `skills.json`. They never expire.")
     per: Literal["task", "family"] = key("task", "What a skill is kept for.")
     per_group: int = key(1, "Episodes of each group to summarise: the best, the worst, and so on.", least=1)
+    pick: Literal["group", "episode"] = key("group", "What a skill is picked for.")
     solved_only: bool = key(False, "Summarise only episodes that succeeded.")
     delay: int = key(1, "Steps after which a skill joins the bank.", least=1)
     deadline: float = key(120.0, "Seconds that this step then waits for late skills.", least=0)
     capacity: int = key(8, "Skills kept for a task or family; the oldest go first.", least=1)
     lift_window: int = key(64, "Latest groups that the lift is pooled over.", least=2)
     in_student_prompt: bool = key(False, "Show the skill to the student in training, with no teacher.")
+
+
+@dataclasses.dataclass(frozen=True)
+class RoutesConfig:
+    """What `route_sd`, `route_labels` and `replay` keep of solved episodes."""
+
+    imitation: float = key(1.0, "Weight of what `route_labels` and `replay` imitate.", least=0)
+    capacity: int = key(8192, "Turns that are kept. The tasks played longest ago go first.", least=1)
+    teacher_sees: Literal["history", "observation"] = key(
+        "history", "Beside the route. `observation` needs one that shows the whole state and the goal."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -330,8 +362,8 @@ class Config:
 
     method: str = key(
         "grpo",
-        "How the student learns: `sft`, `grpo`, `opd`, `opsd`, `skill_sd`, `decision_sft`, `decision_grpo`, "
-        "or your own `module:Class`.",
+        "How the student learns: `sft`, `grpo`, `opd`, `opsd`, `skill_sd`, `route_sd`, `route_labels`, "
+        "`replay`, `decision_sft`, `decision_grpo`, or your own `module:Class`.",
     )
     method_kwargs: dict[str, Any] = key({}, "The keys that your own method declares.")
     seed: int = key(0, "All randomness derives from it.", least=0, below=2**31)
@@ -355,6 +387,7 @@ class Config:
     grpo: GrpoConfig = GrpoConfig()
     teacher: TeacherConfig = TeacherConfig()
     skills: SkillsConfig = SkillsConfig()
+    routes: RoutesConfig = RoutesConfig()
     decision: DecisionConfig = DecisionConfig()
     endpoint: EndpointConfig = EndpointConfig()
     eval: EvalConfig = EvalConfig()

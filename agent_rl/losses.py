@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient as sg
 from jaxtyping import Array, Bool, Float
 
-from agent_rl.errors import unknown
+from agent_rl.errors import UsageError, unknown
 
 __all__ = [
     "LossWeights",
@@ -22,6 +22,7 @@ __all__ = [
     "Tokens",
     "cispo",
     "clipped_policy_gradient",
+    "entropy",
     "gated_distillation",
     "gspo",
     "likelihood",
@@ -57,6 +58,8 @@ class Tokens(NamedTuple):
     """The batch's further signals, by name."""
     options: tuple[PerOption, PerOption, PerOption] | None = None
     """Of a decision: the student's log-probability of each option, the target, and the reference's."""
+    divergence: PerToken | None = None
+    """The exact one from the teacher, if `agent_rl.teach` made the batch. It carries gradient."""
 
 
 def _exp(x: PerToken) -> PerToken:
@@ -117,6 +120,11 @@ def reverse_kl(logp: PerToken, old_logp: PerToken, teacher_logp: PerToken) -> Pe
     return ratio * k3 + ratio * gap * (logp - sg(logp))
 
 
+def entropy(logp: PerToken, old_logp: PerToken) -> PerToken:
+    """−ρ·sg(p). Under the policy that acted, its mean and its gradient's are those of the entropy."""
+    return -_exp(logp - sg(old_logp)) * sg(logp)
+
+
 def gated_distillation(logp: PerToken, teacher_logp: PerToken, sharpness: float = 5.0) -> PerToken:
     """sg(sigmoid(sharpness·(q − p)))·(q − p): pulls only toward endorsed tokens. SDAR (arXiv 2605.15155)."""
     gap = sg(teacher_logp) - logp
@@ -146,6 +154,7 @@ class LossWeights(NamedTuple):
     reference: Any = 0.0
     brier: Any = 0.0
     """Of a decision's Brier term, within its likelihood term."""
+    entropy: Any = 0.0
 
 
 def _static(default: Any) -> Any:
@@ -164,16 +173,21 @@ class Mixture:
     importance_cap: float | None = _static(None)
     teacher_term: str = _static("reverse_kl")
     extra: tuple[Callable[[Tokens], PerToken], ...] = _static(())
+    dual_clip: float | None = _static(None)
 
     def __post_init__(self) -> None:
         if self.objective not in (objectives := ("clip", "gspo", "cispo")):
             raise unknown("objective", self.objective, objectives)
-        if self.teacher_term not in (terms := ("reverse_kl", "gated")):
+        if self.teacher_term not in (terms := ("reverse_kl", "gated", "exact")):
             raise unknown("teacher term", self.teacher_term, terms)
 
     def __call__(self, tokens: Tokens) -> PerToken:
         p, o, q, weights = tokens.logp, tokens.old_logp, tokens.teacher_logp, self.weights
         distillation = gated_distillation(p, q) if self.teacher_term == "gated" else reverse_kl(p, o, q)
+        if self.teacher_term == "exact":
+            if tokens.divergence is None:
+                raise UsageError("The exact teacher term needs a batch from agent_rl.teach.")
+            distillation = tokens.divergence
         imitation, drift = likelihood(p), reverse_kl(p, o, tokens.reference_logp)
         if tokens.options:  # A decision has so few that both are exact sums over them.
             logp, target, reference = tokens.options
@@ -183,6 +197,7 @@ class Mixture:
             + weights.policy * self._policy_gradient(tokens)
             + weights.teacher * jnp.where(tokens.graded, distillation, 0)
             + weights.reference * drift
+            - weights.entropy * entropy(p, o)
             + sum(term(tokens) for term in self.extra)
         )
 
@@ -195,6 +210,11 @@ class Mixture:
             term = cispo(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
         else:
             term = clipped_policy_gradient(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
+        if self.dual_clip is not None:  # Past it, a token with a negative advantage loses its gradient.
+            bound = -self.dual_clip * sg(tokens.advantage)
+            term = jnp.where(
+                (bound > 0) & (_exp(sg(tokens.logp - tokens.old_logp)) > self.dual_clip), bound, term
+            )
         if self.importance_cap is not None:
             term *= truncated_importance_weight(tokens.old_logp, tokens.sampler_logp, self.importance_cap)
         return term

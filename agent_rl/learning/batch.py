@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from agent_rl.episode import Episode, Turn
 from agent_rl.errors import UsageError, describe, unknown
+from agent_rl.learning.divergences import Teacher
 from agent_rl.learning.options import Options, segment
 from agent_rl.learning.packing import Segment
 
@@ -32,6 +33,8 @@ class Batch:
     """With them, the actions are the turns' answered decisions, and each counts as one token."""
     signals: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     extra: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    teacher: Teacher | None = None
+    """For an exact divergence, at the tokens that have a `teacher_logp`."""
 
     advantage = property(lambda self: self.signals["advantage"])
     old_logp = property(lambda self: self.signals["old_logp"])
@@ -159,7 +162,7 @@ def make_batch(
     """
     episodes = list(itertools.chain(*checked_groups(groups, "The episodes of a batch")))
     counted = [at for at, e in enumerate(episodes) if e.turns and not e.failed and (not keep or keep(e))]
-    temperatures = {episodes[at].temperature or 1.0 for at in counted}
+    temperatures = {episodes[at].temperature or 1.0 for at in counted if episodes[at].temperature is not None}
     if len(temperatures) > 1:
         raise UsageError(f"A batch has one temperature, and these episodes have {sorted(temperatures)}.")
     if counted and not options and not any(turn.context for at in counted for turn in episodes[at].turns):

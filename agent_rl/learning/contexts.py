@@ -1,19 +1,22 @@
 """Scores a batch's actions under any model, in the context that they had or in another."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 from agent_rl.chat import Chat
 from agent_rl.episode import Episode, Message
-from agent_rl.errors import UsageError
+from agent_rl.errors import UsageError, unknown
 from agent_rl.learning import options, routes, scoring
 from agent_rl.learning.batch import Batch
+from agent_rl.learning.divergences import KINDS, Form, Teacher
 from agent_rl.learning.packing import Segment
-from agent_rl.model import Model
+from agent_rl.model import Model, output_embedding
 
 Hint = Callable[[Episode], str | None]
-Context = Callable[[Episode, int], str | Sequence[Message] | None]
+Context = Callable[[Episode, int], str | list[Message] | tuple[str, list[Message]] | None]
 
 
 def score(
@@ -32,10 +35,52 @@ def score(
         batch: Its episodes' own ids are scored, and whatever their contexts share is computed once.
         hint: From an episode to text that goes before its prompt.
         context: From an episode and the number of a turn, to what that turn alone is shown. Text joins its
-            latest message. A list of messages replaces the conversation. None leaves the turn unscored.
+            latest message. A list of messages replaces the conversation, and a pair of a text and such a
+            list also puts that text before it. None leaves the turn unscored.
         episodes: Places in `batch.episodes`; by default `batch.counted`.
         pack_tokens: Tokens in a device's micro-batch.
     """
+    return _score(model, batch, hint, context, episodes, pack_tokens)
+
+
+def teach(
+    model: Model,
+    batch: Batch,
+    divergence: str = "forward_kl",
+    *,
+    top_k: int | None = None,
+    hint: Hint | None = None,
+    context: Context | None = None,
+    episodes: Sequence[int] | None = None,
+    pack_tokens: int = 2048,
+) -> Batch:
+    """The batch with this model's `teacher_logp`, and with all that an exact `Tokens.divergence` needs.
+
+    `divergence` is `forward_kl`, `reverse_kl` or `js`. With `top_k`, all but the teacher's likeliest tokens
+    count as one. The other arguments are those of `score`.
+    """
+    if divergence not in KINDS:
+        raise unknown("divergence", divergence, KINDS)
+    if batch.options or (top_k is not None and top_k < 1):
+        raise UsageError("An exact divergence needs a batch of text, and a top_k of 1 or more.")
+    arch = model.architecture
+    states = np.zeros((batch.length, arch.width), jnp.dtype(model.dtype))
+    logp = _score(model, batch, hint, context, episodes, pack_tokens, states)
+    embedding = output_embedding(model.variables, arch).astype(model.dtype)
+    embedding = jnp.copy(embedding) if model.changing else embedding  # The first update would take it over.
+    teacher = Teacher(states, embedding, Form(divergence, top_k, arch.logit_cap))
+    return dataclasses.replace(batch.replace(teacher_logp=logp), teacher=teacher)
+
+
+def _score(
+    model: Model,
+    batch: Batch,
+    hint: Hint | None,
+    context: Context | None,
+    episodes: Sequence[int] | None,
+    pack_tokens: int,
+    states: np.ndarray | None = None,
+) -> np.ndarray:
     model.check_alive()
     indices, arch = batch.counted if episodes is None else episodes, model.architecture
     if batch.options:
@@ -55,7 +100,7 @@ def score(
         raise UsageError(f"{longest} tokens are more than the model's context of {arch.context}.")
     if any(segment.ids.max() >= arch.vocab_size for segment in segments):
         raise UsageError("The batch has ids that the model lacks. Use one of the acting model's family.")
-    logp = scoring.score_segments(model, segments, batch.length, batch.temperature, pack_tokens)
+    logp = scoring.score_segments(model, segments, batch.length, batch.temperature, pack_tokens, states)
     for segment in segments:  # A model that has diverged must not pass for one that was not asked.
         np.nan_to_num(logp[segment.origin :][: len(segment.actions)], False, np.inf, np.inf, -np.inf)
     return logp
@@ -77,7 +122,8 @@ def _by_turn(batch: Batch, index: int, chat: Chat, opening: Callable, context: C
             if isinstance(shown, str):
                 ids = chat.noted(history, shown) if shown else history
             elif isinstance(shown, list | tuple):
-                ids = opening(episode, chat.transcript(episode.tools).prompt(shown)[0])
+                text, messages = shown if isinstance(shown, tuple) else ("", shown)
+                ids = opening(episode, chat.hinted(chat.transcript(episode.tools).prompt(messages)[0], text))
             else:
                 raise UsageError(f"A turn's context is text, a list of messages or None, not {shown!r:.80}.")
             yield Segment(

@@ -1,6 +1,7 @@
 """Log-probabilities of chosen tokens. Logits exist only for a chunk of them, in the backward pass too."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,11 +24,11 @@ class Targets(NamedTuple):
     """How many to compute. It is the same in all rows, since their devices must take the same steps."""
 
 
-def _vocabulary_axis(embedding: Array) -> tuple[str, ...]:
+def vocabulary_axis(embedding: Array) -> tuple[str, ...]:
     return () if len(embedding) % jax.sharding.get_abstract_mesh().shape["tensor"] else ("tensor",)
 
 
-class _Chunks:
+class Chunks:
     """One device's view: a row of hidden states, and its part of the vocabulary."""
 
     def __init__(
@@ -51,20 +52,21 @@ class _Chunks:
 
     def logits(self, index: Array) -> tuple[Array, Array]:
         """A chunk's logits, and the column of each token, which is out of range if another device has it."""
-        states = self.hidden[self.part(self.nodes, index)] / self.temperature
-        logits = product("cw,vw->cv", states, self.embedding)
-        return capped(logits, self.cap and self.cap / self.temperature), self.part(self.columns, index)[
-            :, None
-        ]
+        logits = self.project(self.hidden[self.part(self.nodes, index)], self.embedding, self.cap)
+        return logits, self.part(self.columns, index)[:, None]
+
+    def project(self, states: Array, embedding: Array, cap: float | None) -> Array:
+        logits = product("cw,vw->cv", states / self.temperature, embedding)
+        return capped(logits, cap and cap / self.temperature)
 
 
 def _forward(
     hidden: Array, embedding: Array, targets: Targets, temperature: Array, dtype: str, cap: float | None
 ) -> tuple[Array, tuple]:
-    axis = _vocabulary_axis(embedding)
+    axis = vocabulary_axis(embedding)
 
     def on_device(hidden: Array, embedding: Array, targets: Targets, temperature: Array) -> Array:
-        chunks = _Chunks(hidden, embedding, targets, temperature, axis, cap)
+        chunks = Chunks(hidden, embedding, targets, temperature, axis, cap)
 
         def score(index: Array, results: Array) -> Array:
             logits, columns = chunks.logits(index)
@@ -85,17 +87,27 @@ def _forward(
 
 
 def _backward(dtype: str, cap: float | None, saved: tuple, d_logp: Array) -> tuple[Any, ...]:
-    hidden, embedding, targets, temperature, log_totals = saved
-    axis = _vocabulary_axis(embedding)
+    def of_logits(chunks: Chunks, index: Array, rows: tuple) -> tuple[Array, Array]:
+        logits, columns = chunks.logits(index)
+        log_total, weight = (chunks.part(row[0], index)[:, None] for row in rows)
+        return logits, ((columns == jnp.arange(logits.shape[1])) - jnp.exp(logits - log_total)) * weight
+
+    return *gradients(saved[:4], dtype, cap, of_logits, (saved[4], d_logp), P(BATCH)), None, None
+
+
+def gradients(
+    inputs: Sequence[Any], dtype: str, cap: float | None, of_logits: Callable, given: Any, given_specs: Any
+) -> tuple[Array, Array]:
+    """By the hidden states and the embedding. `of_logits` gives a chunk's logits and their gradient."""
+    hidden, embedding, targets, temperature = inputs
+    axis = vocabulary_axis(embedding)
 
     def on_device(hidden: Array, embedding: Array, targets: Targets, temperature: Array, rows: Any) -> Any:
-        chunks = _Chunks(hidden, embedding, targets, temperature, axis, cap)
+        chunks = Chunks(hidden, embedding, targets, temperature, axis, cap)
 
         def accumulate(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
-            logits, columns = chunks.logits(index)
-            log_total, weight = (chunks.part(row[0], index)[:, None] for row in rows)
-            chosen = columns == jnp.arange(len(embedding))
-            d_logits = (chosen - jnp.exp(logits - log_total)) * (weight / temperature)
+            logits, d_logits = of_logits(chunks, index, rows)
+            d_logits /= temperature
             if cap:
                 d_logits *= 1 - (logits * temperature / cap) ** 2
             nodes = chunks.part(chunks.nodes, index)
@@ -110,12 +122,10 @@ def _backward(dtype: str, cap: float | None, saved: tuple, d_logp: Array) -> tup
             d_embedding = jax.lax.psum_scatter(d_embedding, "fsdp", scatter_dimension=1, tiled=True)
         return jax.lax.psum(d_hidden, axis)[None], jax.lax.psum(d_embedding, "data")
 
-    specs = (P(BATCH), P(axis), P(BATCH), P(), P(BATCH))
+    specs = (P(BATCH), P(axis), P(BATCH), P(), given_specs)
     mapped = jax.shard_map(on_device, in_specs=specs, out_specs=(P(BATCH), P(axis, "fsdp")), check_vma=False)
-    d_hidden, d_embedding = mapped(
-        hidden, embedding.astype(dtype), targets, temperature, (log_totals, d_logp)
-    )
-    return d_hidden, d_embedding.astype(embedding.dtype), None, None
+    d_hidden, d_embedding = mapped(hidden, embedding.astype(dtype), targets, temperature, given)
+    return d_hidden, d_embedding.astype(embedding.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))

@@ -11,12 +11,15 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float
 
 from agent_rl.errors import UsageError
+from agent_rl.learning.divergences import Teacher, divergences
+from agent_rl.learning.logits import Targets
 from agent_rl.learning.options import pack_option_logprobs
 from agent_rl.learning.packing import Pack
-from agent_rl.learning.scoring import pack_logprobs
+from agent_rl.learning.scoring import entry_logprobs
 from agent_rl.learning.state import training_layout
 from agent_rl.losses import PerToken, Tokens
-from agent_rl.model import Architecture, Variables
+from agent_rl.model import Architecture, Variables, output_embedding
+from agent_rl.model.trees import tree_forward
 
 Loss = Callable[[Tokens], PerToken]
 
@@ -60,6 +63,7 @@ def accumulate(
     loss: Loss,
     temperature: Array,
     options: tuple[Array, ...] | None = None,
+    teacher: Teacher | None = None,
     *,
     arch: Architecture,
     dtype: str,
@@ -70,7 +74,15 @@ def accumulate(
     def summed(trainable: Variables) -> tuple[Array, Array]:
         tokens, settings = signals, (temperature, arch, dtype, remat)
         if options is None:
-            logp = pack_logprobs(frozen | trainable, pack, *settings)
+            variables = frozen | trainable
+            hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, dtype, remat)
+            logp = entry_logprobs(hidden, variables, pack, temperature, arch, dtype)
+            if teacher is not None:  # Siblings that share a token may each have another teacher there.
+                nodes = jnp.take_along_axis(pack.targets.nodes, pack.entries, axis=1)
+                each = Targets(nodes, nodes, jnp.full(len(mask), mask.sum(axis=1).max()))
+                embedding = output_embedding(variables, arch)
+                values = divergences(hidden, embedding, each, temperature, teacher, dtype, arch.logit_cap)
+                tokens = tokens._replace(divergence=jnp.where(tokens.graded, values, 0))
         else:
             letters, counts, chosen, target, reference = options
             every = pack_option_logprobs(frozen | trainable, pack, letters, counts, *settings)

@@ -27,18 +27,36 @@ def pack_logprobs(
 ) -> Float[Array, "rows entries"]:
     """The log-probability of each entry. Student, teacher and reference all run this."""
     hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, dtype, remat)
+    return entry_logprobs(hidden, variables, pack, temperature, arch, dtype)
+
+
+def entry_logprobs(
+    hidden: Array,
+    variables: Variables,
+    pack: packing.Pack,
+    temperature: Array,
+    arch: Architecture,
+    dtype: str,
+) -> Float[Array, "rows entries"]:
     embedding = output_embedding(variables, arch)
     unique = target_logprobs(hidden, embedding, pack.targets, temperature, dtype, arch.logit_cap)
     return jnp.take_along_axis(unique, pack.entries, axis=1)
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype"))
+@functools.partial(jax.jit, static_argnames=("arch", "dtype", "keep"))
 def score_pack(
-    variables: Variables, pack: packing.Pack, temperature: Array, *, arch: Architecture, dtype: str
-) -> Float[Array, "rows entries"]:
-    return jax.lax.with_sharding_constraint(
-        pack_logprobs(variables, pack, temperature, arch, dtype, "none"), P()
-    )
+    variables: Variables,
+    pack: packing.Pack,
+    temperature: Array,
+    *,
+    arch: Architecture,
+    dtype: str,
+    keep: bool = False,
+) -> tuple[Float[Array, "rows entries"], Float[Array, "rows tokens width"] | None]:
+    """With `keep`, it also gives the last hidden states."""
+    hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, dtype, "none")
+    logp = entry_logprobs(hidden, variables, pack, temperature, arch, dtype)
+    return jax.lax.with_sharding_constraint((logp, hidden.astype(dtype) if keep else None), P())
 
 
 def batch_rows(mesh: Mesh) -> int:
@@ -65,15 +83,22 @@ def score_segments(
     length: int,
     temperature: float,
     pack_tokens: int,
+    states: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A value for each of the step's `length` action tokens: NaN for those outside `segments`."""
+    """A value for each of the step's `length` action tokens: NaN for those outside `segments`.
+
+    The hidden state that predicts each of them is written into `states`.
+    """
     results = []
     with jax.set_mesh(model.mesh):
         for packed in packing.pack(segments, batch_rows(model.mesh), pack_tokens):
             pack = split_rows(packed.pack, model.mesh)
-            values = score_pack(
-                model.variables, pack, np.float32(temperature), arch=model.architecture, dtype=model.dtype
-            )
+            static = {"arch": model.architecture, "dtype": model.dtype, "keep": states is not None}
+            values, hidden = score_pack(model.variables, pack, np.float32(temperature), **static)
+            if states is not None:
+                rows, entries = np.nonzero(packed.origins >= 0)
+                nodes = packed.pack.targets.nodes[rows, packed.pack.entries[rows, entries]]
+                states[packed.origins[rows, entries]] = np.asarray(hidden)[rows, nodes]
             results.append((packed.origins, values.block_until_ready()))
             stopping.check()
             meter.count(model.architecture, packed.tokens, packed.targets, slots=packed.pack.tokens.size)

@@ -1,23 +1,27 @@
 """The host's side of an update: minibatches, micro-batches and one denominator."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from agent_rl import seeds, stopping
 from agent_rl.errors import UsageError, unknown
 from agent_rl.learning import packing, programs, routes, scoring
 from agent_rl.learning.batch import Batch
 from agent_rl.learning.contexts import score
+from agent_rl.learning.divergences import Teacher
 from agent_rl.learning.options import DECISIONS_PER_TOKEN
 from agent_rl.learning.programs import Loss
 from agent_rl.learning.speed import meter
 from agent_rl.learning.state import State, frozen, trainable, with_weights
 from agent_rl.losses import Mixture, Tokens
-from agent_rl.model import REMAT, Model, Variables
+from agent_rl.model import BATCH, REMAT, Model, Variables
 
 
 def update(
@@ -56,6 +60,8 @@ def update(
         raise unknown("remat", remat, REMAT)
     if min(minibatches, epochs) < 1:
         raise UsageError("minibatches and epochs must be at least 1.")
+    if batch.teacher and len(batch.teacher.embedding) != state.model.architecture.vocab_size:
+        raise UsageError("An exact divergence needs a teacher whose vocab_size is the student's.")
     model, moments, moving = state.model, state.optimizer_state, _moving(batch, loss)
     parts = _minibatches(batch, minibatches, epochs, state.version if seed is None else seed)
     if not moving or len(parts) > 1:  # With nothing to learn, the sampler's gap is still measured.
@@ -126,6 +132,7 @@ def gradient(
                 programs.as_argument(loss),
                 np.float32(batch.temperature),
                 scoring.split_rows(batch.options and batch.options.packed(origins), mesh),
+                batch.teacher and _at_entries(batch.teacher, origins, mesh),
                 arch=model.architecture,
                 dtype=model.dtype,
                 remat=remat,
@@ -139,10 +146,19 @@ def gradient(
     return total, math.fsum(values), scoring.unpack(results, batch.length)
 
 
+def _at_entries(teacher: Teacher, origins: np.ndarray, mesh: Mesh) -> Teacher:
+    """Each host gathers the states of its own rows only."""
+    shape, sharding = (*origins.shape, teacher.states.shape[1]), NamedSharding(mesh, P(BATCH))
+    states = jax.make_array_from_callback(shape, sharding, lambda at: teacher.states[origins[at[:2]]])  # type: ignore
+    return dataclasses.replace(teacher, states=states)
+
+
 def _moving(batch: Batch, loss: Loss) -> list[int]:
     """The counted episodes that may carry gradient. The others need no pass."""
     signal = np.ones(batch.length, bool)
-    if isinstance(loss, Mixture) and not (loss.weights.likelihood or loss.weights.reference or loss.extra):
+    if isinstance(loss, Mixture) and not (
+        loss.weights.likelihood or loss.weights.reference or loss.weights.entropy or loss.extra
+    ):
         signal = (batch.advantage != 0) | ~np.isnan(batch.teacher_logp)
     return [at for at in batch.counted if signal[batch.spans[at]].any()]
 

@@ -11,6 +11,7 @@ from agent_rl.errors import unknown
 from agent_rl.losses import LossWeights, Mixture
 from agent_rl.methods import terms
 from agent_rl.methods.choice import TaskChoice
+from agent_rl.methods.skill_sd import builtin
 
 Groups = Sequence[Sequence[Episode]]
 _TASKS_TRIED = 8
@@ -23,7 +24,7 @@ class Grpo(Method):
 
     policy_weight, step_weight, kl_weight, teacher_weight = 1.0, 0.0, 0.0, 0.0
     snapshots: Sequence[str]
-    ignored: tuple[str, ...] = (*terms.TEACHING, *terms.SKILLS, "decision.")
+    ignored: tuple[str, ...] = (*terms.TEACHING, *terms.SKILLS, "routes.", "decision.")
 
     def __init__(self, config: Config):
         super().__init__(config)
@@ -55,7 +56,9 @@ class Grpo(Method):
     @property
     def loss(self) -> Mixture:
         weights = LossWeights(0.0, self.policy_weight, self.teacher_weight, self.kl_weight)
-        return terms.mixture(self.config, weights)
+        return terms.mixture(
+            self.config, weights._replace(entropy=self.config.grpo.entropy), self.has_teacher
+        )
 
     def start(self) -> None:
         config = self.config
@@ -95,6 +98,8 @@ class Grpo(Method):
             id(e) for at, g in enumerate(groups) if flat[at] and self.config.rollout.refills for e in g
         }
         batch = self.batch(groups, lambda episode: self.has_outcome(episode) and id(episode) not in replaced)
+        if self.advantages and self.config.grpo.invalid_penalty:
+            batch = batch.replace(advantage=self._penalised(batch, self.advantages))
         if self.advantages and self.step_weight:
             batch = batch.replace(advantage=batch.advantage + self._step_advantages(batch))
         return self.refer(batch) if self.kl_weight else batch
@@ -119,6 +124,17 @@ class Grpo(Method):
 
     def is_flat(self, group: Sequence[Episode]) -> bool:
         return len({episode.reward for episode in group if self.has_outcome(episode)}) < 2
+
+    def _penalised(self, batch: Batch, function: Callable) -> np.ndarray:
+        """Each turn has its episode's reward, less its penalty, and is compared with all of its group's."""
+        values: list = [0.0] * len(batch.episodes)
+        for members in filter(None, batch.members()):
+            episodes, penalty = [batch.episodes[at] for at in members], self.config.grpo.invalid_penalty
+            rewards = [e.reward - penalty * erred for e in episodes for erred in builtin.erring_turns(e)]
+            found = iter(function(np.array([rewards]))[0])
+            for at, episode in zip(members, episodes, strict=True):
+                values[at] = [next(found) for _ in episode.turns]
+        return batch.per_token(values)
 
     def _step_advantages(self, batch: Batch) -> np.ndarray:
         values: list = [0.0] * len(batch.episodes)

@@ -19,7 +19,7 @@ class Opd(Grpo):
 
     policy_weight, teacher_weight, has_teacher = 0.0, 1.0, True
     models: Mapping[str, str]
-    ignored: tuple[str, ...] = (*terms.SKILLS, "teacher.sync_every", "decision.")
+    ignored: tuple[str, ...] = (*terms.SKILLS, "teacher.sync_every", "teacher.decay", "routes.", "decision.")
 
     def __init__(self, config: Config):
         super().__init__(config)
@@ -51,14 +51,27 @@ class Opd(Grpo):
             if self.teaches(group) and (self.teacher_weight or not self.is_flat(group))
             for at in members
         }
-        scored = batch.counted if acts else sorted(graded)
-        logp = self.run.score(self.teacher(), batch, hint=lambda e: e.teacher_text, episodes=scored)
-        is_graded = batch.per_token([at in graded for at in range(len(batch.episodes))])
+        options = self.view() | {"episodes": batch.counted if acts else sorted(graded)}
+        if self.config.teacher.term.startswith("exact_") and self.has_teacher:
+            kind, top_k = self.config.teacher.term.removeprefix("exact_"), self.config.teacher.top_k
+            batch = self.run.teach(self.teacher(), batch, kind, top_k=top_k, **options)
+        else:
+            batch = batch.replace(teacher_logp=self.run.score(self.teacher(), batch, **options))
+        logp, is_graded = (
+            batch.teacher_logp,
+            batch.per_token([at in graded for at in range(len(batch.spans))]),
+        )
         batch = batch.replace(teacher_logp=np.where(is_graded, logp, np.nan))
+        turns = [not np.isnan(batch.teacher_logp[span]).all() for _, span in batch.turns(batch.counted)]
+        self.run.log(graded_share=sum(turns) / max(1, len(turns)))
         return batch.replace(old_logp=logp) if acts else batch
 
+    def view(self) -> dict[str, Any]:
+        """What the teacher is shown, as arguments of `score`."""
+        return {"hint": lambda episode: episode.teacher_text}
+
     def review(self, batch: Batch, logp: np.ndarray, step: int) -> None:
-        gaps, config = batch.teacher_logp - logp, self.config
+        gaps, config = np.nan_to_num(batch.teacher_logp - logp), self.config
         for group, members in zip(batch.groups, batch.members(), strict=True):
             if self.teaches(group) and not config.teacher.acts:
                 rewards = [batch.episodes[at].reward for at in members]

@@ -12,20 +12,17 @@ ON_POLICY = (
     "optimizer.minibatches",
     "optimizer.epochs",
 )
-TEACHING = tuple(f"teacher.{key}" for key in ("weight", "term", "model", "sync_every", "acts"))
+TEACHING = tuple(
+    f"teacher.{key}" for key in ("weight", "term", "model", "top_k", "sync_every", "decay", "acts")
+)
 SKILLS = tuple(f"skills.{key}" for key in vars(SkillsConfig()) if key not in ("per", "lift_window"))
 
 
-def mixture(config: Config, weights: LossWeights) -> Mixture:
+def mixture(config: Config, weights: LossWeights, teaches: bool = False) -> Mixture:
     """A user's own terms are for sampled tokens, so a supervised loss does not compute them."""
     extra = () if weights.likelihood else tuple(plugins.load(spec, "loss") for spec in config.losses)
-    grpo = config.grpo
-    return Mixture(
-        weights,
-        grpo.objective,
-        grpo.clip_low,
-        grpo.clip_high,
-        grpo.importance_cap,
-        config.teacher.term,
-        extra,
-    )
+    grpo, term = config.grpo, str(config.teacher.term)
+    if term.startswith("exact_"):
+        term = "exact" if teaches else "reverse_kl"
+    clips = grpo.clip_low, grpo.clip_high, grpo.importance_cap
+    return Mixture(weights, grpo.objective, *clips, term, extra, grpo.dual_clip)

@@ -19,6 +19,7 @@ from agent_rl import presets
 from agent_rl.config import SCRATCH, Config
 from agent_rl.errors import UsageError
 from agent_rl.learning import packing, scoring
+from agent_rl.learning.divergences import Form, Teacher
 from agent_rl.learning.programs import accumulate, apply, as_argument, signals_like
 from agent_rl.methods.skill_sd.method import WRITER
 from agent_rl.methods.skill_sd.writers import local_context
@@ -29,6 +30,7 @@ from agent_rl.model import (
     check_mesh,
     fused,
     make_mesh,
+    output_embedding,
     read_architecture,
     shardings,
 )
@@ -132,7 +134,7 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
         method.has_teacher or teacher
     ):  # Student and reference score the same way, in less than an update takes.
         planner.scoring(teacher or student, longest + hint, hinted_pack_tokens(config, hint))
-    planner.learning(method, student, trainable, frozen, row_tokens)
+    planner.learning(method, student, teacher or student, trainable, frozen, row_tokens)
     kernel = fused.choose(mesh.abstract_mesh, np.dtype(dtype), row_tokens, student.architecture.head_dim)
     return Plan(
         config, method, student, teacher, chips.chip, held, planner.phases, sampler, row_tokens, bool(kernel)
@@ -222,17 +224,28 @@ class _Planner:
             ),
         )
 
-    def learning(self, method: Method, model: Model, trainable: Any, frozen: Any, size: int) -> None:
+    def learning(
+        self, method: Method, model: Model, grader: Model, trainable: Any, frozen: Any, size: int
+    ) -> None:
         config, mesh, one = self._config, model.mesh, np.float32(1)
         pack = _placed(packing.empty_pack(scoring.batch_rows(mesh), size), mesh, P(BATCH))
         values, mask = pack.entries.update(dtype=np.float32), pack.entries.update(dtype=bool)
         signals, loss = signals_like(values, mask, tuple(method.signals)), as_argument(method.loss)
         static = {"arch": model.architecture, "dtype": model.dtype, "remat": config.model.remat}
+        teacher, arrays = None, {"gradient": chip_bytes(trainable)}
+        if method.has_teacher and (kind := config.teacher.term).startswith("exact_"):
+            arch = grader.architecture
+            states = values.update(shape=(*values.shape, arch.width), dtype=grader.dtype)
+            embedding = output_embedding(grader.variables, arch).update(dtype=grader.dtype)  # type: ignore
+            teacher = Teacher(
+                states, embedding, Form(kind.removeprefix("exact_"), config.teacher.top_k, arch.logit_cap)
+            )
+            arrays["teacher's states"] = chip_bytes(teacher)
         moments = optax.ScaleByAdamState(_placed(np.int32(0), mesh, P()), trainable, trainable)
         self._add(
             UPDATE,
             mesh,
-            {"gradient": chip_bytes(trainable)},
+            arrays,
             accumulate=functools.partial(
                 accumulate.lower,
                 trainable,
@@ -243,6 +256,8 @@ class _Planner:
                 mask,
                 loss,
                 one,
+                None,
+                teacher,
                 **static,
             ),
             apply=functools.partial(

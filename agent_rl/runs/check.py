@@ -203,6 +203,10 @@ class _Trial:
         turn = Turn(context=ids[:-1], starts_segment=True, tokens=ids[-1:])
         batch = make_batch([[dataclasses.replace(episode, turns=[turn])]])
         batch = batch.replace(extra=dict.fromkeys(self._batch.extra, [1.0]))
+        teacher = self._batch.teacher
+        batch = dataclasses.replace(
+            batch, teacher=teacher and dataclasses.replace(teacher, states=teacher.states[:1])
+        )
         sizes = config.optimizer.pack_tokens, config.model.remat
         _, loss, _ = gradient(self._run.student, batch, [0], self._loss, *sizes)
         return math.isfinite(loss), f"the gradient of {tokens} tokens fits in memory, with loss {loss:.3g}"

@@ -29,8 +29,9 @@ def load_method(config: Config) -> Method:
     _refuse(name, _class_fault(cls))
     method = _called(name, "__init__(config)", cls, config)
     _refuse(name, _declaration_fault(method))
-    values, mask = (jax.ShapeDtypeStruct((2, 3), kind) for kind in (jnp.float32, bool))
-    tokens = programs.signals_like(values, mask, tuple(method.signals))._replace(logp=values)  # type: ignore
+    values: Any = jax.ShapeDtypeStruct((2, 3), jnp.float32)
+    tokens = programs.signals_like(values, values.update(dtype=bool), tuple(method.signals))
+    tokens = tokens._replace(logp=values, divergence=values)
     terms = {f"loss {spec}": plugins.load(spec, "loss") for spec in config.losses}
     for what, loss in (terms | {f"loss of the method {name}": method.loss}).items():
         try:

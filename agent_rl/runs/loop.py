@@ -21,6 +21,7 @@ from agent_rl.rollout.scheduler import Clock
 from agent_rl.runs import health, steps, targets
 from agent_rl.runs.display import score
 from agent_rl.runs.evaluation import Result
+from agent_rl.runs.metrics import played
 from agent_rl.runs.optimizer import learning_rate
 from agent_rl.runs.run import Run
 from agent_rl.runs.saving import Saver
@@ -114,7 +115,7 @@ class Loop:
 
         self.folder.log_step(row)
         if not method.supervised:
-            self.folder.log_episodes(mark, "train", [(batch.temperature, e) for e in batch.episodes])
+            self.folder.log_episodes(mark, "train", [(batch.temperature, e) for e in played(batch)])
         self.saver.took(mark, self.state(stage))
         self.boards.log(row)
         self.display.step(row)

@@ -21,13 +21,18 @@ def _mean(values: Any) -> float | None:
     return float(values[~np.isnan(values)].mean()) if not np.isnan(values).all() else None
 
 
+def played(batch: Batch) -> list[Episode]:
+    """Without the recorded episodes that a method has added to imitate."""
+    return [episode for episode in batch.episodes if episode.temperature is not None] or [*batch.episodes]
+
+
 def of_step(batch: Batch, before: np.ndarray) -> dict[str, Any]:
     """Also notes the teacher's gaps in the batch's own copies of the turns, for the report."""
     gaps = batch.teacher_logp - before
     for turn, span in batch.turns(batch.counted):
         if np.isfinite(gaps[span]).all():
             turn.teacher_gaps = np.round(gaps[span].astype(float), 4).tolist()
-    return of_episodes(batch.episodes) | of_tokens(batch, before)
+    return of_episodes(played(batch)) | of_tokens(batch, before)
 
 
 def of_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from agent_rl import seeds
@@ -16,7 +17,8 @@ from agent_rl.episode import Episode, Task
 from agent_rl.errors import UsageError, unknown
 from agent_rl.learning import speed
 from agent_rl.learning.batch import Batch
-from agent_rl.learning.contexts import score
+from agent_rl.learning.contexts import score, teach
+from agent_rl.learning.state import trainable, with_weights
 from agent_rl.model import Model
 from agent_rl.rollout.environments import Environments
 from agent_rl.rollout.policies import ExpertPolicy, Job
@@ -83,11 +85,18 @@ class Run:
             self._models[name] = dataclasses.replace(model, own_chat=chat)
         return self._models[name]
 
-    def snapshot(self, name: str) -> None:
-        """Replaces that snapshot with the student as it is now."""
+    def snapshot(self, name: str, keep: float = 0.0) -> None:
+        """Moves that snapshot to the student, or with `keep` a part of the way. A step moves it only once."""
         if name not in self.method.snapshots:
             raise unknown("declared snapshot", name, self.method.snapshots)
-        del self.weights.snapshots[name]  # The old copy and the new one need not fit together.
+        if (old := self.weights.snapshots[name]).version == self.student.version:
+            return
+        if keep:
+            own = {part: old.variables[part] for part in self.student.changing}
+            moved = optax.incremental_update(trainable(self.student), own, 1 - keep)
+            self.weights.snapshots[name] = with_weights(old, moved, version=self.student.version)  # type: ignore
+            return
+        del old, self.weights.snapshots[name]  # The old copy and the new one need not fit together.
         self.weights.snapshots[name] = self.weights.state.snapshot()
 
     def order(self, items: Sequence[T], name: str) -> Stream[T]:
@@ -148,8 +157,16 @@ class Run:
 
     def score(self, model: Model, batch: Batch, **options: Any) -> np.ndarray:
         """As `agent_rl.score`, in the config's micro-batches."""
-        room = self.method.hint_tokens * bool(options.keys() & {"hint", "context"})
-        return score(model, batch, pack_tokens=hinted_pack_tokens(self.config, room), **options)
+        return score(model, batch, pack_tokens=self._pack_tokens(options), **options)
+
+    def teach(self, model: Model, batch: Batch, divergence: str = "forward_kl", **options: Any) -> Batch:
+        """As `agent_rl.teach`, in the config's micro-batches."""
+        return teach(model, batch, divergence, pack_tokens=self._pack_tokens(options), **options)
+
+    def _pack_tokens(self, options: dict[str, Any]) -> int:
+        return hinted_pack_tokens(
+            self.config, self.method.hint_tokens * bool({"hint", "context"} & {*options})
+        )
 
     def log(self, **metrics: Any) -> None:
         """Adds numbers to this step's row."""

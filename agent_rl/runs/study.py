@@ -151,6 +151,7 @@ def shared_config(config: Config) -> Config:
         config,
         method="sft" if supervised else "grpo",
         method_kwargs={},
+        routes=default.routes,
         steps=0,
         profile=False,
         grpo=default.grpo,

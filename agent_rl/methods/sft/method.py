@@ -30,7 +30,7 @@ class Sft(Method):
     def __init__(self, config: Config):
         super().__init__(config)
         self.hint_tokens = config.teacher.max_hint_tokens * bool(config.sft.skill_share)
-        self.ignored = (*terms.ON_POLICY, *terms.TEACHING, *terms.SKILLS, "decision.")
+        self.ignored = (*terms.ON_POLICY, *terms.TEACHING, *terms.SKILLS, "routes.", "decision.")
         self._warned: set[str] = set()
 
     @property

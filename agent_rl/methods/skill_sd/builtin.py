@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from agent_rl.episode import End, Episode
+from agent_rl.episode import Action, End, Episode
 
 _ERROR = re.compile(r"\W*(\w*error|\w*exception|traceback|invalid|failed|execution failed)\b", re.IGNORECASE)
 _MOST_STEPS, _MOST_MISTAKES, _LONGEST_QUOTE = 40, 3, 100
@@ -31,6 +31,19 @@ def _steps(episode: Episode, arguments: bool) -> Iterator[tuple[str, str | None]
             else:
                 yield _quote(shown), "was repeated to no effect" if (exact, answer) == last else None
             last = exact, answer
+
+
+def erring_turns(episode: Episode) -> list[bool]:
+    """For each turn, whether it had a malformed call or was answered with an error."""
+    return [
+        any(call.error for call in action.calls) or any(map(_ERROR.match, answers))
+        for action, answers in episode.exchanges()
+    ]
+
+
+def shown(action: Action) -> str:
+    """An action as a workflow lists it."""
+    return ", ".join(_quote(str(call)) for call in action.calls) or _quote(action.text)
 
 
 def is_error_free(episode: Episode) -> bool:

@@ -18,12 +18,17 @@ WRITER = "skill writer"
 
 class SkillSd(Opsd):
     policy_weight, teacher_weight = 1.0, 0.001
-    ignored = ("decision.",)
+    ignored = (
+        "routes.",
+        "decision.",
+    )
 
     def __init__(self, config: Config):
         skills, self.has_teacher = config.skills, not config.skills.in_student_prompt
         super().__init__(config)
         self._picked: list[Skill | None] = []
+        if skills.pick == "episode" and (skills.in_student_prompt or config.teacher.acts):
+            raise UsageError("Siblings that act on a skill share it. Set skills.pick=group.")
         if skills.writer == "endpoint" and not (config.endpoint.url and config.endpoint.model):
             raise UsageError("The endpoint skill writer needs endpoint.url and endpoint.model.")
         if skills.writer == "local":
@@ -40,19 +45,25 @@ class SkillSd(Opsd):
         )
 
     def hints(self, tasks: Sequence[Task]) -> list[str]:
-        self._picked += (skills := self.library.pick(tasks))
+        skills = self.library.pick(tasks) if self.config.skills.pick == "group" else [None] * len(tasks)
+        self._picked += skills
         return [skill.text if skill else "" for skill in skills]
 
     def collect(self, step: int) -> list[list[Episode]]:
-        """Each skill is credited with the mean reward of the group that it was picked for."""
+        """Each skill is credited with the mean reward of the episodes that it was picked for."""
         with self.run.timing("teacher"):
             self.run.log(**self.library.collect(step))
         self._picked = []
-        groups = super().collect(step)
-        for group, skill in zip(groups, self._picked, strict=True):
-            if skill and (rewards := [episode.reward for episode in group if self.has_outcome(episode)]):
+        parts = groups = super().collect(step)
+        if self.config.skills.pick == "episode":
+            parts = [[episode] for group in groups for episode in group]
+            self._picked = self.library.pick([episode.task for (episode,) in parts])
+            for (episode,), skill in zip(parts, self._picked, strict=True):
+                episode.teacher_text = self.run.fitted(skill.text) if skill else None
+        for part, skill in zip(parts, self._picked, strict=True):
+            if skill and (rewards := [episode.reward for episode in part if self.has_outcome(episode)]):
                 bank.credit(skill, float(np.mean(rewards)))
-        self.run.log(skill_share=np.mean([bool(group[0].teacher_text) for group in groups]))
+        self.run.log(skill_share=np.mean([bool(part[0].teacher_text) for part in parts]))
         return groups
 
     def review(self, batch: Batch, logp: np.ndarray, step: int) -> None:
