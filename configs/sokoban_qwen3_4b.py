@@ -29,17 +29,17 @@ def get_config() -> ConfigDict:
     config.rollout.update(max_tokens=16384, max_reply_tokens=512, concurrency=128)  # Ours.
 
     config.optimizer.learning_rate = 1e-6  # Published for ALFWorld.
-    config.optimizer.weight_decay = 0.01  # Published for ALFWorld, as are the four below.
-    config.grpo.update(clip_high=0.2, dual_clip=3.0, entropy=0.001, invalid_penalty=0.1)
+    # The ALFWorld recipe has these five. The values are the usual ones of verl-agent, on which it is built.
+    # Its penalty of 0.1 stands beside a reward of 10.
+    config.optimizer.weight_decay = 0.01
+    config.grpo.update(clip_high=0.2, dual_clip=3.0, entropy=0.001, invalid_penalty=0.01)
     config.optimizer.minibatches = 16  # Ours: about the 256 turns each that are published for ALFWorld.
     config.optimizer.pack_tokens = 16384  # Ours.
     config.teacher.update(weight=0.001, term="reverse_kl", sync_every=1)  # Published.
     config.teacher.update(max_hint_tokens=512, probe_every=10)  # Ours.
 
     config.skills.per = "task"  # Published.
-    config.skills.update(
-        per_group=8, pick="episode"
-    )  # Published for ALFWorld: each episode gives and gets one.
+    config.skills.update(per_group=8, pick="episode")  # Published for ALFWorld.
     config.skills.writer = "local"  # A frozen language model is published. That it is the base model is ours.
     config.eval.update(every=10, max_validation_tasks=32)  # Ours.
     config.eval.max_test_tasks = 64  # Published.

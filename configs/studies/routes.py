@@ -2,24 +2,27 @@
 
 import agent_rl
 
-CONSTANT = {"optimizer.learning_rate": 1e-3, "optimizer.schedule": "constant"}
+ON_POLICY = {"model.name": "@warm_start", "warm_start.steps": 0, "steps": 128}
+DECAYED = {"optimizer.learning_rate": 4e-4, "optimizer.schedule": "linear"}
+CONSTANT = {"optimizer.learning_rate": 1e-3}
+TEACHER = {
+    "teacher.term": "exact_forward_kl",
+    "routes.teacher_sees": "observation",
+    "teacher.probe_every": 16,
+}
+PAPER = {"skills.solved_only": False, "skills.per_group": 4, "skills.pick": "episode"}
 
 
 def get_config() -> dict:
-    base = agent_rl.load_config("sokoban_tiny", ["steps=128", "optimizer.schedule=linear"])
+    base = agent_rl.load_config("sokoban_tiny", ["steps=0"])
     base.eval.update(every=16, temperatures=(0.0,))
     base.records.update(checkpoint_every=1000, keep_checkpoints=1, keep_episodes=1)
-    teacher = {"teacher.term": "exact_forward_kl", "teacher.probe_every": 16}
     arms = {
-        "grpo": {},
-        "route_sd": CONSTANT | teacher | {"method": "route_sd", "routes.teacher_sees": "observation"},
-        "route_labels": CONSTANT | {"method": "route_labels"},
-        "replay": CONSTANT | {"method": "replay"},
-        "skill_sd": {
-            "method": "skill_sd",
-            "skills.solved_only": False,
-            "skills.per_group": 4,
-            "skills.pick": "episode",
-        },
+        "grpo": DECAYED,
+        "route_sd": CONSTANT | TEACHER,
+        "route_labels": CONSTANT,
+        "replay": CONSTANT,
+        "skill_sd": DECAYED | PAPER,
     }
-    return {"base": base, "arms": arms, "seeds": list(range(12))}
+    arms = {"warm_start": {}} | {name: ON_POLICY | keys | {"method": name} for name, keys in arms.items()}
+    return {"base": base, "arms": arms, "seeds": list(range(12)), "baseline": "grpo"}
