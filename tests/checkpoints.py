@@ -52,7 +52,7 @@ _SETTINGS |= {
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
 _GEMMA4_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
 _GEMMA4_VISION |= {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 4}
-_WRAPPED = {
+WRAPPED = {
     "qwen3_5": {"text_config": SMALL | _SETTINGS["qwen3_5_text"], "vision_config": _QWEN_VISION}
     | {"tie_word_embeddings": True},
     "qwen3_5_moe": {"text_config": SMALL | _SETTINGS["qwen3_5_moe_text"], "vision_config": _QWEN_VISION},
@@ -94,7 +94,7 @@ def _libraries():
 def _auto_class(family):
     _, transformers = _libraries()
     return (
-        transformers.AutoModelForImageTextToText if family in _WRAPPED else transformers.AutoModelForCausalLM
+        transformers.AutoModelForImageTextToText if family in WRAPPED else transformers.AutoModelForCausalLM
     )
 
 
@@ -105,14 +105,15 @@ def write_checkpoint(folder, family, **config_overrides):
         settings = {"text_config": SMALL | _SETTINGS["gemma3_text"], "vision_config": _VISION}
         settings["mm_tokens_per_image"] = 1
     else:
-        settings = copy.deepcopy(_WRAPPED.get(family) or SMALL | _SETTINGS[family])
+        settings = copy.deepcopy(WRAPPED.get(family) or SMALL | _SETTINGS[family])
     config = transformers.AutoConfig.for_model(family, **settings | config_overrides)
     model = _auto_class(family).from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim > 1:
-            weight.data.copy_(noise * weight.shape[-1] ** -0.5)
+            # At full strength, six random DeltaNet layers put transformers' own float32 7e-5 off its float64.
+            weight.data.copy_(noise * weight.shape[-1] ** -0.5 / (4 if "linear_attn.out" in name else 1))
         elif name.endswith(
             "A_log"
         ):  # From heads that remember a hundred tokens to those that keep one or two.

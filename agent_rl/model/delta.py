@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float
 
@@ -66,14 +67,29 @@ def solve(
     path = sees[:, None] * log_decay[..., None, :]
     fades = sees[:, None] * jnp.exp(dot(path, 1.0 - sees[:, None].mT))
     kept = jnp.exp(path.sum(axis=-1, keepdims=True))
-    writes = jax.lax.linalg.triangular_solve(
-        strength * dot(k, k.mT) * fades,
-        strength * jnp.concatenate([k * kept, v], axis=-1),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
+    writes = dot(
+        _inverse(strength * dot(k, k.mT) * fades), strength * jnp.concatenate([k * kept, v], axis=-1)
     )
     return Chunks(writes[..., key_dim:], writes[..., :key_dim], q * kept, dot(q, k.mT) * fades, k, log_decay)
+
+
+def _invert(matrix: Array) -> tuple[Array, Array]:
+    """Joins the inverses of blocks on the diagonal, in pairs. LAPACK's batched solver can hang a small CPU."""
+    rows, columns = np.indices(matrix.shape[-2:])
+    inverse = np.float32(rows == columns) - matrix * ((rows > columns) & (rows ^ columns == 1))
+    for level in range(1, (len(rows) - 1).bit_length()):
+        corners = matrix * ((rows > columns) & ((rows ^ columns) >> level == 1))
+        inverse -= dot(dot(inverse, corners), inverse)
+    return inverse, inverse
+
+
+@jax.custom_vjp
+def _inverse(matrix: Array) -> Array:
+    """Of the identity plus what lies below the diagonal of `matrix`."""
+    return _invert(matrix)[0]
+
+
+_inverse.defvjp(_invert, lambda inverse, d: (-jnp.tril(dot(dot(inverse.mT, d), inverse.mT), -1),))
 
 
 def state_after(state: Array, keys: Array, writes: Array, log_decay: Array, seen: Any = True) -> Array:

@@ -87,18 +87,21 @@ def _put(array: Array, index: Array, part: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(array, part, index, 0)
 
 
+# Both loops end a step by taking out what the next one reads. To read an array in the step that then writes
+# it, XLA would copy all of it, and the time would grow with the square of the row.
 def _forward(fresh: Array, erase: Array, queries: Array, keys: Array, decay: Array, walk: _Walk) -> tuple:
-    def step(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (states, writes, reads), (chunk, mask, source, enter) = carry, walk.step(number)
-        state = enter(states[source], keys[source], writes[source], decay[source])
-        return (
-            _put(states, chunk, state),
-            _put(writes, chunk, writes[chunk] - mask * dot(erase[chunk], state)),
-            _put(reads, chunk, reads[chunk] + mask * dot(queries[chunk], state)),
-        )
+    def step(number: Array, carry: tuple) -> tuple:
+        (states, writes, reads, entered, written), (chunk, mask, source, enter) = carry, walk.step(number)
+        state = enter(entered, keys[source], written, decay[source])
+        states = _put(states, chunk, state)
+        writes = _put(writes, chunk, writes[chunk] - mask * dot(erase[chunk], state))
+        reads = _put(reads, chunk, reads[chunk] + mask * dot(queries[chunk], state))
+        source = walk.step(number + 1)[2]
+        return states, writes, reads, states[source], writes[source]
 
     states = jnp.zeros((*keys.shape[:2], keys.shape[-1], fresh.shape[-1]))
-    states, writes, reads = jax.lax.fori_loop(0, walk.steps, step, (states, fresh, jnp.zeros_like(fresh)))
+    start = (states, fresh, jnp.zeros_like(fresh), states[0], fresh[0])
+    states, writes, reads, *_ = jax.lax.fori_loop(0, walk.steps, step, start)
     return (writes, reads), (erase, queries, (states, keys, writes, decay), walk)
 
 
@@ -107,20 +110,24 @@ def _backward(saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
     (erase, queries, before, walk), (d_writes, d_reads) = saved, cotangents
 
     def step(done: Array, carry: tuple) -> tuple:
-        (d_erase, d_queries, d_before), (chunk, mask, source, enter) = carry, walk.step(walk.steps - 1 - done)
+        d_erase, d_queries, d_before, d_entered, d_written = carry
+        chunk, mask, source, enter = walk.step(walk.steps - 1 - done)
         state, back = jax.vjp(enter, *(x[source] for x in before))
-        d_write, d_read = -d_before[2][chunk] * mask, d_reads[chunk] * mask
+        d_write, d_read = -d_written * mask, d_reads[chunk] * mask
         d_state = dot(erase[chunk].mT, d_write) + dot(queries[chunk].mT, d_read)
-        d_state += mask[-1] * d_before[0][chunk]  # Only a chunk's last subtree leaves its state behind.
-        return (
-            _put(d_erase, chunk, d_erase[chunk] + dot(d_write, state.mT)),
-            _put(d_queries, chunk, d_queries[chunk] + dot(d_read, state.mT)),
-            tuple(_put(d, source, d[source] + part) for d, part in zip(d_before, back(d_state), strict=True)),
-        )
+        d_state += mask[-1] * d_entered  # Only a chunk's last subtree leaves its state behind.
+        d_erase = _put(d_erase, chunk, d_erase[chunk] + dot(d_write, state.mT))
+        d_queries = _put(d_queries, chunk, d_queries[chunk] + dot(d_read, state.mT))
+        d_before = [
+            _put(d, source, d[source] + part) for d, part in zip(d_before, back(d_state), strict=True)
+        ]
+        chunk = walk.step(walk.steps - 2 - done)[0]
+        return d_erase, d_queries, d_before, d_before[0][chunk], d_before[2][chunk]
 
     d_states, d_keys, _, d_decay = map(jnp.zeros_like, before)
-    start = (jnp.zeros_like(erase), jnp.zeros_like(queries), (d_states, d_keys, d_writes, d_decay))
-    d_erase, d_queries, (_, d_keys, d_fresh, d_decay) = jax.lax.fori_loop(0, walk.steps, step, start)
+    d_before = [d_states, d_keys, d_writes, d_decay]
+    start = (jnp.zeros_like(erase), jnp.zeros_like(queries), d_before, d_states[-1], d_writes[-1])
+    d_erase, d_queries, (_, d_keys, d_fresh, d_decay), *_ = jax.lax.fori_loop(0, walk.steps, step, start)
     return d_fresh, d_erase, d_queries, d_keys, d_decay, None
 
 

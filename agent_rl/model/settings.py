@@ -14,7 +14,6 @@ NO_WINDOW = 2**30
 # Settings that change the computation when they are true, each with a default of the families that have it.
 _FEATURES = {
     "quantization_config": ("quantised weights", ""),
-    "quantization": ("quantised weights", ""),
     "num_experts": ("a mixture of experts", "num_experts"),
     "num_local_experts": ("a mixture of experts", "decoder_sparse_step"),
     "enable_moe_block": ("a mixture of experts", "enable_moe_block"),

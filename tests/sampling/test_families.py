@@ -92,6 +92,8 @@ def test_a_hybrid_computes_each_distinct_token_once(rewrites, checkpoint_of):
         known |= prompts | {
             tuple(ids + sample.ids[:n]) for ids, sample in now for n in range(len(sample.ids))
         }
+        if rewrites:  # A reply may begin like the thought by chance, but goes on from the state before it.
+            known -= {tuple(ids[: len(ids) - len(THOUGHT) + 1]) for ids, _ in now}
     assert engine.computed_tokens == expected
 
 
