@@ -158,7 +158,7 @@ def shared_config(config: Config) -> Config:
         grpo=default.grpo,
         teacher=TeacherConfig(max_hint_tokens=config.teacher.max_hint_tokens),
         skills=SkillsConfig(writer="none", per=config.skills.per),
-        endpoint=default.endpoint,
+        endpoint=config.endpoint if config.env.reward else default.endpoint,  # A judge needs it.
         **reset("rollout", "tasks", "group_size", "temperature", "refills"),
         **reset("optimizer", "learning_rate", "minibatches", "epochs"),
         **reset("eval", "every"),

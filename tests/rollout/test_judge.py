@@ -9,14 +9,14 @@ import pytest
 from agent_rl import Judge, Task, UsageError
 from agent_rl.rollout import endpoint, judge
 from agent_rl.rollout.scheduler import Clock
-from tests import small
+from tests import small, test_endpoint
 from tests.fake_endpoint import FakeEndpoint, completion
 from tests.rollout.test_rewards import SUM, play, rewards
 from tests.test_endpoint import real_server  # noqa: F401
 
 
 def shown(request):
-    return json.loads(request["messages"][1]["content"])
+    return json.loads(request["messages"][1]["content"].partition("\n")[0])
 
 
 def echo(request):
@@ -127,3 +127,10 @@ def test_a_judge_that_cannot_work_is_refused_at_the_start():
         Judge(mode="ranks")
     with FakeEndpoint(lambda _: (404, {})) as server, pytest.raises(UsageError, match="does not work"):
         play(Judge("r", "j", url=server.url), config=small.config())
+
+
+@pytest.mark.slow
+def test_a_real_model_behind_a_real_server_judges(request, monkeypatch):
+    monkeypatch.setattr(test_endpoint, "MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
+    url, model = request.getfixturevalue("real_server")
+    assert rewards(Judge("The answer is right.", model, url=url, max_tokens=24, retries=0), "4") == [1]
