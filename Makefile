@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LEARNING := build/bench/learning
+ADAPTERS := build/adapters
 PIP := bin/python -m pip install --quiet --disable-pip-version-check --no-compile
 INSTALL := $(VENV)/$(PIP)
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
 # Packages are compiled as they are first imported, and every later process should reuse that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow lint bench bench-shapes bench-learning
+.PHONY: quickstart test test-slow test-adapters lint bench bench-shapes bench-learning
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agent-rl train --config=quickstart --workdir=runs/quickstart
@@ -18,6 +19,9 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-integration
 	$(PYTEST) -m slow
+
+test-adapters: $(ADAPTERS)/.installed
+	$(ADAPTERS)/bin/pytest tests/envs/verifiers tests/envs/mcp_tools tests/envs/test_reasoning.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -38,6 +42,13 @@ bench-learning: $(LEARNING)/.installed
 $(LEARNING)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LEARNING)
 	$(LEARNING)/$(PIP) torch==2.13.0 trl==1.20.0 reasoning-gym==0.1.25 matplotlib --editable .
+	@touch $@
+
+# verifiers pins mcp 2 and an older openai, which the tests' environment cannot hold. This one has no
+# gem-llm either, so it tries the newer reasoning-gym.
+$(ADAPTERS)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(ADAPTERS)
+	$(ADAPTERS)/$(PIP) pytest reasoning-gym==0.1.25 --editable ".[mcp,verifiers]"
 	@touch $@
 
 $(BIN)/python:
