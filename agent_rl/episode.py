@@ -246,7 +246,8 @@ class Episode:
         """This episode as a JSON object."""
         task = {**vars(self.task), "data": dict(self.task.data)}
         turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
-        return stamped({**vars(self), "task": task, "turns": turns})
+        fields = {key: value for key, value in vars(self).items() if key != "rewards" or value}
+        return stamped({**fields, "task": task, "turns": turns})
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Episode":
@@ -259,4 +260,6 @@ class Episode:
             for turn in record["turns"]
         ]
         values["end"] = End(record["end"])
+        rewards = (record.get("rewards") or {}).items()  # A table pads the names that a row lacks with nulls.
+        values["rewards"] = {name: float(value) for name, value in rewards if value is not None}
         return cls(**values)

@@ -34,7 +34,7 @@ def measure(episode: Episode) -> dict[str, float]:
     }
     costs = COSTS if "executor_calls" in episode.metrics else ()
     values |= {name if name in costs else f"env/{name}": value for name, value in episode.metrics.items()}
-    values |= {f"reward/{name}": value for name, value in episode.rewards.items() if value is not None}
+    values |= {f"reward/{name}": value for name, value in episode.rewards.items()}
     return {key: float(value) for key, value in values.items() if math.isfinite(value)}
 
 

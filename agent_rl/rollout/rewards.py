@@ -166,8 +166,8 @@ class Rewards:
             if isinstance(term, Judge):
                 return Answer([{"score": value} for value in (yield from self._judges[name].grade(episodes))])
             if place not in self._runners:
-                runner = make_runner(functools.partial(Caller, term.function), place[1], self._timeout)
-                self._runners[place] = self._stack.enter_context(runner)
+                make: Any = functools.partial(Caller, term.function)
+                self._runners[place] = self._stack.enter_context(make_runner(make, place[1], self._timeout))
             count = len(episodes) if term.takes_group else None
             with contextlib.closing(self._runners[place].open()) as session:
                 return (yield session.call("reward", *term.arguments(episodes), count))
