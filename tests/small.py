@@ -35,6 +35,7 @@ SETTINGS = {
     "skills.per": "family",
     "eval.max_validation_tasks": 0,
     "eval.max_test_tasks": 0,
+    "eval.task_seed": None,
 }
 
 

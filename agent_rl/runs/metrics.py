@@ -9,8 +9,8 @@ from agent_rl.analysis.loops import find_loops
 from agent_rl.analysis.statistics import summarize
 from agent_rl.envs import mixes
 from agent_rl.episode import Episode
-from agent_rl.rollout.outages import commonest_failure
 from agent_rl.learning.batch import Batch
+from agent_rl.rollout.outages import commonest_failure
 
 _MAX_EXPONENT = 20.0
 
