@@ -263,7 +263,8 @@ class Episode:
         turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
         for turn in () if routes else turns:
             del turn["routes"]
-        return stamped({**vars(self), "task": task, "turns": turns}, EPISODE_VERSION)
+        fields = {key: value for key, value in vars(self).items() if key != "rewards" or value}
+        return stamped({**fields, "task": task, "turns": turns}, EPISODE_VERSION)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Episode":
@@ -276,4 +277,6 @@ class Episode:
             for turn in record["turns"]
         ]
         values["end"] = End(record["end"])
+        rewards = (record.get("rewards") or {}).items()  # A table pads the names that a row lacks with nulls.
+        values["rewards"] = {name: float(value) for name, value in rewards if value is not None}
         return cls(**values)
