@@ -72,7 +72,6 @@ def migrated(line):
         "format_version": 2,
         "temperature": None,
         "weights_version": None,
-        "rewards": {},
     }
 
 

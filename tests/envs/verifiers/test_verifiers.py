@@ -6,7 +6,7 @@ import pytest
 
 import agent_rl
 from agent_rl import End, UsageError, presets
-from agent_rl.runs.players import Player
+from agent_rl.runs.inference import Inference
 from agent_rl.runs.tasks import open_environments
 from tests import small
 from tests.fake_endpoint import FakeEndpoint, completion
@@ -29,7 +29,7 @@ def played(answer, kwargs, **keys):
     with FakeEndpoint(lambda request: answer(request["messages"])) as server:
         keys |= {"env.harness": HARNESS, "env.kwargs": kwargs, "eval.temperatures": [0]}
         config = presets.resolve(keys | {"endpoint": {"url": server.url, "model": "any"}})
-        return [episode for _, episode in Player("endpoint", config).evaluate("test", lambda: None)[1]]
+        return [episode for _, episode in Inference("endpoint", config).evaluate("test", lambda: None)[1]]
 
 
 def call(name, **arguments):
