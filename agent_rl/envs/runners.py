@@ -1,12 +1,11 @@
 """Runs environments beside the caller, in threads or processes, so that none can stall it."""
 
-import contextlib
 import logging
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ import cloudpickle
 from agent_rl.envs.faults import EnvError, EnvTimeout
 from agent_rl.envs.host import Host
 from agent_rl.envs.protocol import Env
+from agent_rl.envs.watchdog import Watchdog
 from agent_rl.envs.worker import Worker
 from agent_rl.errors import UsageError, describe, unknown
 
@@ -35,6 +35,7 @@ class Session:
         self._lock = threading.Lock()
         self._pending: set[Future] = set()
         self._failure: EnvError | None = None
+        self._watchdog = Watchdog(self._fail, runner.timeout)
         self.closed = False
 
     def call(self, method: str, *args: Any) -> Future:
@@ -69,24 +70,13 @@ class Session:
         if self._host:
             self._host.kill()
 
-    @contextlib.contextmanager
-    def _limit(self, doing: str, seconds: float) -> Iterator[None]:
-        timer = threading.Timer(seconds, self._fail, [EnvTimeout(f"{doing} gave no answer in {seconds:g} s")])
-        timer.daemon = True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()  # If it has fired, the worker must be dead before anybody could reuse it.
-
     def _run(self, method: str, args: tuple) -> Any:
         if self._host is None:
             self._host = self._runner._acquire()
             if isinstance(self._host, Worker) and not self._host.loaded:
-                with self._limit("start-up", max(_START_UP_SECONDS, self._runner.timeout)):
+                with self._watchdog.limit("start-up", max(_START_UP_SECONDS, self._runner.timeout)):
                     self._host.load()
-        with self._limit(method, self._runner.timeout):
+        with self._watchdog.limit(method, self._runner.timeout):
             return self._host.call(method, *args)
 
     def _serve(self) -> None:
@@ -117,6 +107,7 @@ class Session:
         except EnvError as error:
             logging.getLogger(__name__).warning("An environment did not close: %s", error)
         finally:
+            self._watchdog.close()
             if isinstance(self._host, Host):
                 self._host.wait()
             self._runner._release(self)
