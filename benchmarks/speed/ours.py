@@ -100,7 +100,7 @@ def chat_class(stop_ids: Sequence[int]) -> type[Chat]:
 
     class Marked(Transcript):
         def _appended(self, *arguments: Any) -> list[int] | None:
-            ids, end = super()._appended(*arguments), self._codec.controls[self._template.end]
+            ids, end = super()._appended(*arguments), self._codec.controls[self._template.ends[0]]
             return [end, *ids] if ids and self._reply.ids[-1] == end else ids
 
     class Fixed(Chat):
