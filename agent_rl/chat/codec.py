@@ -8,7 +8,7 @@ as if the control token did not exist.
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
@@ -56,6 +56,8 @@ class Codec:
         self._encode_lead = "\U0010fffd" if adds_space else ""
         self._encode_skip = len(self.encode(self._encode_lead))
         self._piece = functools.cache(lambda index: self.decode([index]))
+        added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        self._in_longer = functools.cache(lambda marker: any(marker in one != marker for one in added))
 
     def escape(self, value: Any) -> Any:
         """A text, or a JSON value, whose control tokens will be encoded as plain text."""
@@ -83,6 +85,29 @@ class Codec:
                 size *= 2
         return self.encode(text)
 
+    def encode_parts(
+        self, text: str, marker: str, known: Mapping[str, list[int]], limit: int | None
+    ) -> tuple[list[int], dict[str, list[int]]]:
+        """Like `encode_within`, and the ids of each part from one `marker` to the next, to be `known` later.
+
+        The tokenizer cuts at control tokens first, so a part with its markers is split as in the whole text.
+        """
+        texts, mark = text.split(marker), self.controls[marker]
+        ids: list[int] = []
+        parts = {}
+        for number, between in enumerate(texts):
+            opens, closes = number > 0, number < len(texts) - 1
+            part = marker * opens + between + marker * closes
+            found = known.get(part) or self.encode_within(part, limit)
+            # A marker may be none here: by its own rules, or as part of a longer token. Or the part is cut.
+            if (opens and found[0] != mark) or (closes and found[-1] != mark) or self._in_longer(marker):
+                return self.encode_within(text, limit), {}
+            ids[len(ids) - opens :] = found
+            if limit is not None and len(ids) > limit:
+                break
+            parts[part] = found
+        return ids, parts
+
     def encode_continuation(self, text: str) -> list[int]:
         """Like `encode`, for a text that follows other tokens: no space is put before it."""
         return self.encode(self._encode_lead + text)[self._encode_skip :]
@@ -94,8 +119,8 @@ class Codec:
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """A text for each id. A character that spans several tokens goes to the last of them."""
-        pieces = [self._piece(index) for index in ids]
-        for start in range(len(ids)):
+        pieces = list(map(self._piece, ids))
+        for start in range(len(ids)) if "\ufffd" in "".join(pieces) else ():
             if not pieces[start].endswith("\ufffd"):
                 continue
             for stop in range(start + 2, min(start + _MAX_CHARACTER_BYTES, len(ids)) + 1):

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ _STRING = "|".join(rf"{quote}(?:\\.|.)*?(?:{quote}|$)" for quote in ('"""', "'''
 _KEYWORD = re.compile(rf"({_STRING}|{_WORD})(\s*=)?")
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _TYPE_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "object": "dict"}
+_parsing = threading.Lock()
+"""Two threads inside `catch_warnings` at once could leave the process's warnings off for good."""
 
 
 class Compact(Listed):
@@ -85,7 +88,7 @@ def _evaluate(rest: str) -> list[Any]:
         keys.append(ast.literal_eval(match[1]) if match[1][0] in "\"'" else match[1])
         return f"k{len(keys)}="
 
-    with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes such as "\d".
+    with _parsing, warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes such as "\d".
         call = ast.parse("f(" + _KEYWORD.sub(rename, rest).rstrip(), mode="eval").body
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
         raise ValueError("not one call")

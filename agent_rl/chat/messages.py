@@ -1,6 +1,8 @@
 """Reshapes OpenAI-style messages for templates that take fewer forms."""
 
 import hashlib
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +31,12 @@ def text_of(message: Message) -> str:
     ):
         return "\n".join(part["text"] for part in content)
     raise UsageError(f"A message's content must be text, but one is {content!r:.80}. Convert it to a string.")
+
+
+def shared_start(one: Sequence[Message], other: Sequence[Message]) -> int:
+    """How many leading messages are equal."""
+    differing = itertools.compress(itertools.count(), map(operator.ne, one, other))
+    return next(differing, min(len(one), len(other)))
 
 
 def shown_tools(tools: Sequence[Tool]) -> list[Tool]:

@@ -1,13 +1,14 @@
 """A model's chat template. What it can do is found by rendering probes, never from the model's name."""
 
 import datetime
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
-from agent_rl.chat import calls, replies
+from agent_rl.chat import calls, locality, replies
 from agent_rl.chat.codec import Codec
 from agent_rl.chat.compact import Compact
 from agent_rl.chat.json_calls import JsonList
@@ -95,33 +96,53 @@ class Template:
     def syntax(self, tools: Sequence[Tool]) -> calls.Syntax:
         return (self._native or _LISTED[self._tool_syntax])(tools)
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
-        """The text after which the model writes its next reply."""
-        if not messages:
-            raise UsageError("There are no messages to reply to. Start with a user message.")
+    def listed(self, tools: Sequence[Tool]) -> str | Sequence[Tool]:
+        """The tools for `prompt`: escaped, and as a text unless the template lists them itself."""
         syntax = self.syntax(tools)
-        shaped = [self._message(message, syntax) for message in messages]
-        if isinstance(syntax, calls.Listed):
-            shaped = results_as_user(shaped, keep=lambda asker: False)
-            if tools:
-                shaped = with_listing(shaped, self._codec.escape(syntax.listing()))
-        elif syntax.results_need_calls:
-            shaped = results_as_user(shaped, keep=lambda asker: "tool_calls" in asker)
-        listed = self._codec.escape(tools) if self._native else ()
+        return self._codec.escape(syntax.listing() if tools and isinstance(syntax, calls.Listed) else tools)
+
+    def prompt(self, shaped: Sequence[Message], listed: str | Sequence[Tool]) -> str:
+        """The text after which the model writes its next reply. Each message has been through `shape`."""
+        if not shaped:
+            raise UsageError("There are no messages to reply to. Start with a user message.")
+        shaped = self.with_roles(shaped)
+        if isinstance(listed, str):
+            shaped, listed = with_listing(shaped, listed), ()
         late_system = any(message["role"] == "system" for message in shaped[1:])
         if self._alternates or (late_system and not self._try(shaped, listed)):
             has_system = self._has_system and (self._keeps_system or not listed)
             shaped = alternating(shaped, has_system, self._empty_reply)
         return self._in_order(shaped, listed)
 
+    def with_roles(self, shaped: Sequence[Message]) -> Sequence[Message]:
+        """The messages, with a user's in place of the tool results that the template cannot take."""
+        if not self._native:
+            return results_as_user(shaped, keep=lambda asker: False)
+        if self._native.results_need_calls:
+            return results_as_user(shaped, keep=lambda asker: "tool_calls" in asker)
+        return shaped
+
+    @functools.cached_property
+    def leading_exchanges(self) -> int | None:
+        """How many first exchanges an excerpt of a conversation must keep. None if no excerpt will do."""
+        if self._native and self._native.opens_results:
+            return None  # `_in_order` edits the whole text.
+        paired = self._alternates and not self._native
+        counts = [
+            locality.leading_exchanges(source, self._codec.controls, paired)
+            for name, source in self._sources.items()
+            if name in ("default", "tool_use")
+        ]
+        return None if None in counts else max(filter(None, counts), default=0)
+
     def reply(self, message: Message, tools: Sequence[Tool], prompt: str) -> tuple[str, str]:
         """What the model would write for an assistant message after `prompt`, and its end marker."""
         syntax = self.syntax(tools)
-        shaped = self._message(message, syntax)
+        shaped = self.shape(message, syntax)
         text, end = self._reply(shaped)
         if "tool_calls" in shaped and shaped["content"].strip() not in text:
             # Llama's and Mistral's templates drop the text beside a call.
-            text, end = self._reply(self._message(message, syntax, spell_calls=True))
+            text, end = self._reply(self.shape(message, syntax, spell_calls=True))
         if self._opens_thought:
             text = self.thoughts.closed(text, shaped.get("reasoning_content", ""))
         elif self.thoughts.opened_by(prompt):
@@ -146,7 +167,7 @@ class Template:
         """What follows the last message's content in a prompt."""
         return self._try([{"role": "user", "content": _PROBE}]).rpartition(_PROBE)[2]
 
-    def _message(self, message: Message, syntax: calls.Syntax, spell_calls: bool = False) -> Message:
+    def shape(self, message: Message, syntax: calls.Syntax, spell_calls: bool = False) -> Message:
         """An escaped message. Calls that the template cannot take are spelled out in its content."""
         escape = self._codec.escape
         shaped = {"role": role_of(message), "content": text_of(message)}

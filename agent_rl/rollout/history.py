@@ -1,5 +1,6 @@
 """The messages of an episode, and the part of them that an agent is shown."""
 
+import itertools
 from collections.abc import Sequence
 
 from agent_rl.episode import Message
@@ -23,7 +24,8 @@ def answers(reply: Message, observation: str | Sequence[str], done: bool, limit:
 
 def window(messages: Sequence[Message], opening: int, turns: int | None) -> list[Message]:
     """The first `opening` messages and the latest `turns` replies with their observations."""
-    replies = [index for index in range(opening, len(messages)) if messages[index]["role"] == "assistant"]
-    if turns is None or len(replies) <= turns:
+    if turns is None:
         return list(messages)
-    return [*messages[:opening], *messages[replies[-turns] :]]
+    replies = (at for at in reversed(range(opening, len(messages))) if messages[at]["role"] == "assistant")
+    latest = list(itertools.islice(replies, turns + 1))
+    return list(messages) if len(latest) <= turns else [*messages[:opening], *messages[latest[-2] :]]

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from agent_rl import seeds
 from agent_rl.chat import Chat, Transcript
+from agent_rl.chat.transcript import pack
 from agent_rl.config import RolloutConfig
 from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.envs.faults import ContractError
@@ -131,7 +132,7 @@ class ModelAgent(Agent):
         self._policy, self._job, self._conversations = policy, job, conversations
         self._number = next(policy.numbers)
         self._transcript = policy.chat.transcript(tools)
-        self._ids: list[int] = []
+        self._ids = pack(())
         self._turns = 0
 
     def act(
@@ -141,11 +142,13 @@ class ModelAgent(Agent):
         transcript = (
             self._conversations.resume(messages, asked.tools, asked.template) if asked else self._transcript
         )
-        elsewhere = transcript.ids != self._transcript.ids
+        elsewhere = (
+            transcript is not self._transcript and transcript.packed_ids != self._transcript.packed_ids
+        )
         # A first prompt is counted in full, for the error that names its length.
         context, starts_segment = transcript.prompt(messages, config.max_tokens if self._turns else None)
         lead = _start_of_call(transcript, asked) if asked and asked.led else []
-        length = len(transcript.ids) + len(lead)  # A hint has room of its own, so it displaces nothing.
+        length = len(transcript.packed_ids) + len(lead)  # A hint has room of its own.
         room = min(reply_limit(asked, config), config.max_tokens - length)
         if room < 1:
             if not self._turns:
@@ -155,9 +158,13 @@ class ModelAgent(Agent):
             self.close()
             context, starts_segment, self._number = transcript.ids, True, next(self._policy.numbers)
         context = context + lead
-        self._ids = chat.hinted(context, job.hint) if starts_segment else self._ids + context
-        if starts_segment and self._policy.record_hint:
-            context = self._ids
+        if not starts_segment:
+            self._ids = self._ids + pack(context)
+        elif job.hint:
+            hinted = chat.hinted(context, job.hint)
+            self._ids, context = pack(hinted), hinted if self._policy.record_hint else context
+        else:
+            self._ids = transcript.packed_ids + pack(lead)
         stop, watch = [*config.stop, *(asked.stop if asked else ())], asked.watch if asked else None
 
         def stopped(ids: Sequence[int]) -> bool:
@@ -179,7 +186,8 @@ class ModelAgent(Agent):
             self._policy.rewritten + len(lead),
         )
         sample = yield self._policy.sampler.submit(request)
-        self._transcript, self._ids, self._turns = transcript, self._ids + sample.ids, self._turns + 1
+        self._transcript, self._turns = transcript, self._turns + 1
+        self._ids = self._ids + pack(sample.ids)
         action = transcript.reply(lead + sample.ids, stop)
         if asked and asked.allows(action):
             self._conversations.keep(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agent_rl.chat import Chat
+from agent_rl.chat.messages import shared_start
 from agent_rl.config import RolloutConfig
 from agent_rl.envs.faults import ContractError, EnvError
 from agent_rl.envs.protocol import Step
@@ -82,6 +83,10 @@ class _Answerer:
         self._episode, self._agent, self._config = episode, agent, config
         self._last: ChatRequest | None = None
         self._sampled = self._length = 0
+        self._given = sum(message["role"] == "assistant" for message in episode.messages)
+        """The replies from before the first turn. What is new in a request holds none."""
+        self._logged: list[Message] = []
+        """Messages of a request that were found to be the episode's first ones."""
         self.end = End.DONE
 
     def answer(self, request: ChatRequest) -> Play[Reply | ApiError]:
@@ -105,12 +110,12 @@ class _Answerer:
         action, turn = acted
         self._sampled += 1
         if retried and episode.turns:  # The harness threw the last reply away.
-            del episode.messages[-1], episode.turns[-1]
-        if request.tools != episode.tools or _plain(request.messages) != _plain(episode.messages):
+            del episode.messages[-1], episode.turns[-1], self._logged[len(episode.messages) :]
+        if request.tools != episode.tools or not self._is_logged(request.messages):
             turn.shown = {"messages": request.messages, "tools": request.tools}
         prompt_tokens = len(turn.context) + (0 if turn.starts_segment else self._length)
         self._length = prompt_tokens + len(turn.tokens)
-        number = sum(message["role"] == "assistant" for message in episode.messages)
+        number = self._given + len(episode.turns)
         reply = as_reply(request, action, turn, number, prompt_tokens)
         episode.messages.append(reply.message)
         episode.turns.append(turn)
@@ -118,6 +123,16 @@ class _Answerer:
             return context_full(config.max_tokens)  # Half an action must not be carried out.
         self.end = End.DONE
         return reply if asked.allows(action) else NO_CALL
+
+    def _is_logged(self, messages: Sequence[Message]) -> bool:
+        """Whether these are the episode's messages, however their calls are spelled."""
+        logged, known = self._episode.messages, shared_start(messages, self._logged)
+        if len(messages) != len(logged) or any(
+            _plain(one) != _plain(other) for one, other in zip(messages[known:], logged[known:], strict=True)
+        ):
+            return False
+        self._logged = list(messages)
+        return True
 
 
 def as_asked(request: ChatRequest) -> Asked:
@@ -154,9 +169,9 @@ def as_reply(request: ChatRequest, action: Action, turn: Turn, number: int, prom
 
 def _news(messages: Sequence[Message]) -> list[Message]:
     """The messages after the last reply."""
-    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    return list(messages[replies[-1] + 1 :] if replies else messages)
+    replies = (at for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant")
+    return list(messages[next(replies, -1) + 1 :])
 
 
-def _plain(messages: Sequence[Message]) -> list[tuple[str, Action]]:
-    return [(message["role"], Action.from_message(message)) for message in messages]
+def _plain(message: Message) -> tuple[str, Action]:
+    return message["role"], Action.from_message(message)

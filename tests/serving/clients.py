@@ -23,4 +23,4 @@ def assert_trained_as_sampled(episode, requests):
     for segment in make_batch([[episode]]).segments([0]):
         actions = set(segment.actions.tolist())
         starts += [segment.ids[:at].tolist() for at in sorted(actions) if at - 1 not in actions]
-    assert starts == [request.ids for request in requests]
+    assert starts == [list(request.ids) for request in requests]
