@@ -41,7 +41,9 @@ def decode(data: bytes) -> tuple[str, str]:
     """The text, and its encoding: a form of Unicode, or else what Excel saves in western locales."""
     from bs4 import UnicodeDammit  # Unlike statistical detectors, it never doubts valid UTF-8.
 
-    found = UnicodeDammit(data or "", user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
+    if not data:
+        return "", "utf-8"
+    found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
     return found.unicode_markup or "", found.original_encoding or "utf-8"
 
 

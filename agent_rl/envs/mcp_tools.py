@@ -129,7 +129,9 @@ def mcp_env(
             )
 
         def close(self) -> None:
-            with contextlib.closing(super()), contextlib.closing(self._task_of_session) as awaiter:
+            with contextlib.ExitStack() as stack:
+                stack.callback(super().close)
+                awaiter = stack.enter_context(contextlib.closing(self._task_of_session))
                 awaiter.cancel()  # A call that hangs.
                 awaiter.wait(self._stack.aclose())
 

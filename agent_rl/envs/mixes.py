@@ -120,9 +120,9 @@ def mix(**parts: Mapping[str, Any]) -> type[Env]:
 
     class Mix:
         mix_weights = {name: part.weight for name, part in made.items()}
+        _env: Any = None
 
         def __init__(self) -> None:
-            self._env: Any = None
             if all(part.has_expert for part in made.values()):
                 self.expert = lambda: self._env.expert()
 
@@ -144,7 +144,7 @@ def mix(**parts: Mapping[str, Any]) -> type[Env]:
 
         @staticmethod
         def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
-            own = {}
+            own: dict[str, Any] = {}
             for name, played in by_part(episodes).items():
                 if name in made and (summary := getattr(made[name].make.func, "summarize", None)):  # type: ignore
                     played = [dataclasses.replace(e, task=made[name].own(e.task)) for e in played]

@@ -74,7 +74,7 @@ def solve(
 
 
 def _invert(matrix: Array) -> tuple[Array, Array]:
-    """Joins the inverses of blocks on the diagonal, in pairs. LAPACK's batched solver can hang a small CPU."""
+    """Joins the inverses of diagonal blocks, in pairs. LAPACK's batched solver can hang a small CPU."""
     rows, columns = np.indices(matrix.shape[-2:])
     inverse = np.float32(rows == columns) - matrix * ((rows > columns) & (rows ^ columns == 1))
     for level in range(1, (len(rows) - 1).bit_length()):

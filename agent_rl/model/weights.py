@@ -100,10 +100,10 @@ def base_weights(arch: Architecture) -> dict[Path, Weight]:
     for stack in arch.stacks:
         for name, (place, shape, start) in _small_weights(arch, stack.kind).items():
             weights[stack.name, name] = _stacked(stack, place, shape, start)
-        for name, (place, *shape) in projections(arch, stack.kind).items():
-            weights[stack.name, name, "kernel"] = _stacked(stack, f"{place}.weight", shape)
+        for name, (place, *sizes) in projections(arch, stack.kind).items():
+            weights[stack.name, name, "kernel"] = _stacked(stack, f"{place}.weight", sizes)
             if name in arch.biased:
-                weights[stack.name, name, "bias"] = _stacked(stack, f"{place}.bias", shape[1:], 0)
+                weights[stack.name, name, "bias"] = _stacked(stack, f"{place}.bias", sizes[1:], 0)
         if experts := stack.kind.experts:
             block = "experts" if experts.normed else "mlp.experts"
             for name, like in EXPERTS.items():
