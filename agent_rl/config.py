@@ -142,8 +142,15 @@ class RolloutConfig:
     )
     lockstep: bool = key(
         True,
-        "Wait for all environments before sampling on. Off is faster with slow ones, but not repeatable.",
+        "Take environments' answers in a fixed order. Off takes them as they come, and is not repeatable.",
     )
+    answer_delay: int = key(
+        2, "In lockstep, the calls of the sampler that go on before an answer is waited for.", least=0
+    )
+    lag: int = key(
+        0, "Play each step's episodes this many steps early, while an update runs.", least=0, most=8
+    )
+    devices: int = key(0, "Devices of each host that only sample; 0 shares all with the trainer.", least=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,9 +203,9 @@ class GrpoConfig:
     advantage: str = key(
         "group_relative", "`group_relative`, `centered`, `leave_one_out` or `module:function`."
     )
-    objective: Literal["clip", "gspo", "cispo"] = key("clip", "How the probability ratio enters.")
-    clip_low: float | None = key(None, "Unset is 0.2, or 3e-4 for `gspo`.", least=0, most=1)
-    clip_high: float | None = key(None, "Unset is 0.28, or 4e-4 for `gspo`.", least=0)
+    objective: Literal["clip", "gspo", "cispo", "mask"] = key("clip", "How the probability ratio enters.")
+    clip_low: float | None = key(None, "Unset is 0.2, 3e-4 for `gspo`, or 0.3 for `mask`.", least=0, most=1)
+    clip_high: float | None = key(None, "Unset is 0.28, 4e-4 for `gspo`, or 0.3 for `mask`.", least=0)
     dual_clip: float | None = key(
         None, "The most that the ratio multiplies a negative advantage by.", above=1
     )

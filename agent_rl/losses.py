@@ -26,6 +26,7 @@ __all__ = [
     "gated_distillation",
     "gspo",
     "likelihood",
+    "masked_policy_gradient",
     "option_kl",
     "option_loss",
     "reverse_kl",
@@ -102,6 +103,15 @@ def cispo(logp: PerToken, old_logp: PerToken, advantage: PerToken, clip_high: fl
     return -sg(jnp.minimum(_exp(logp - old_logp), 1 + clip_high) * advantage) * logp
 
 
+def masked_policy_gradient(
+    logp: PerToken, old_logp: PerToken, advantage: PerToken, clip_low: float = 0.3, clip_high: float = 0.3
+) -> PerToken:
+    """−ρA, or 0 where the probability has fallen by more than clip_low or risen by more than clip_high."""
+    moved = sg(jnp.exp(logp) - jnp.exp(old_logp))
+    kept = (moved >= -clip_low) & (moved <= clip_high)
+    return -jnp.where(kept, _exp(logp - sg(old_logp)) * sg(advantage), 0)
+
+
 def truncated_importance_weight(old_logp: PerToken, sampler_logp: PerToken, cap: float = 2.0) -> PerToken:
     """sg(min(trainer's old probability / sampler's, cap)): a factor for the policy-gradient term."""
     return sg(jnp.minimum(_exp(old_logp - sampler_logp), cap))
@@ -176,7 +186,7 @@ class Mixture:
     dual_clip: float | None = _static(None)
 
     def __post_init__(self) -> None:
-        if self.objective not in (objectives := ("clip", "gspo", "cispo")):
+        if self.objective not in (objectives := ("clip", "gspo", "cispo", "mask")):
             raise unknown("objective", self.objective, objectives)
         if self.teacher_term not in (terms := ("reverse_kl", "gated", "exact")):
             raise unknown("teacher term", self.teacher_term, terms)
@@ -208,6 +218,8 @@ class Mixture:
         elif self.objective == "cispo":
             clips.pop("clip_low", None)
             term = cispo(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
+        elif self.objective == "mask":
+            term = masked_policy_gradient(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
         else:
             term = clipped_policy_gradient(tokens.logp, tokens.old_logp, tokens.advantage, **clips)
         if self.dual_clip is not None:  # Past it, a token with a negative advantage loses its gradient.

@@ -1,6 +1,6 @@
 """Soaks a run in random faults, resumes it after each, and compares its end with an unbroken run's.
 
-    python -m benchmarks.kills [--faults=100] [--seed=0]
+    python -m benchmarks.kills [--faults=100] [--seed=0] [--only-kills] [--hosts=1] [--set KEY=VALUE]...
 
 The run is a warm start and then Skill-SD, with two updates a step, a lagging teacher, environments in worker
 processes, validation and tests. The exit status is 1 if anything is lost, left behind or different.
@@ -59,10 +59,11 @@ MAY_LOSE_STEPS = ("SIGKILL", "SIGKILL in a save", "full disk")
 _PATIENCE_SECONDS = 300
 
 
-def train(arguments, output, troubles):
+def train(arguments, output, variables):
     from agent_rl.commands import main
 
-    os.environ[FOLDER_VARIABLE] = str(troubles)
+    os.environ.update(variables)
+    pod.stay_on_loopback()
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore these two.
@@ -71,18 +72,26 @@ def train(arguments, output, troubles):
 
 
 class Run:
-    """`agent-rl train` in a process of its own. The fork server imports the libraries once."""
+    """`agent-rl train` in a process for each host. The fork server imports the libraries once."""
 
-    def __init__(self, workdir, steps, troubles):
-        self.workdir, self.said = workdir, ""
+    def __init__(self, workdir, steps, troubles, options):
+        self.workdir, self.said, self.hosts = workdir, "", []
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["agent_rl.runs.training"])
         self.output, writer = context.Pipe(duplex=False)
         config = small.config_file(workdir.parent, **SETTINGS | {"steps": steps})
         arguments = ["train", f"--config={config}", f"--workdir={workdir}"]
-        self.process = context.Process(target=train, args=(arguments, writer, troubles), daemon=True)
-        self.process.start()
+        arguments += [f"--config.{setting}" for setting in options.set]
+        for place in pod.cluster(options.hosts):
+            variables = place | {FOLDER_VARIABLE: str(troubles)}
+            self.hosts.append(context.Process(target=train, args=(arguments, writer, variables), daemon=True))
+            self.hosts[-1].start()
+        self.process = self.hosts[0]
         writer.close()
+
+    def kill(self):
+        for host in self.hosts:
+            host.kill()
 
     def wait_for(self, condition):
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -97,7 +106,7 @@ class Run:
             if condition():
                 return
             if not alive or time.monotonic() > deadline:
-                self.process.kill()
+                self.kill()
                 raise RuntimeError(
                     f"The run is stuck or ended with {self.process.exitcode}:\n{self.said[-4000:]}"
                 )
@@ -109,6 +118,8 @@ class Run:
 
     def end(self):
         self.wait_for(lambda: not self.process.is_alive())
+        for host in self.hosts:
+            host.join()
         return self.process.exitcode
 
 
@@ -137,7 +148,9 @@ def inflict(fault, run, troubles, generator):
     if fault == "SIGKILL in a save":
         old = unfinished_saves(run.workdir)
         run.wait_for(lambda: unfinished_saves(run.workdir) - old)
-    if fault.startswith("SIG"):
+    if fault.startswith("SIGKILL"):
+        run.kill()
+    elif fault.startswith("SIG"):
         os.kill(pid, getattr(signal, fault.split()[0]))
     elif fault == "full disk":  # No file may grow any more.
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, 0))
@@ -175,17 +188,18 @@ def contents(workdir):
     }
 
 
-def measure(count, seed, folder):
-    generator, workdir, troubles = random.Random(seed), folder / "soaked", folder / "troubles"
+def measure(options, folder):
+    generator, workdir, troubles = random.Random(options.seed), folder / "soaked", folder / "troubles"
     troubles.mkdir()
-    rounds = range(-(-count // len(STATUSES)))
-    faults = [fault for _ in rounds for fault in generator.sample([*STATUSES], len(STATUSES))][:count]
+    kinds = ["SIGKILL"] if options.only_kills else [*STATUSES]
+    rounds = range(-(-options.faults // len(kinds)))
+    faults = [fault for _ in rounds for fault in generator.sample(kinds, len(kinds))][: options.faults]
     problems, slowest, run = [], 0.0, None
     for number, fault in enumerate(faults, 1):
-        run = run or Run(workdir, 10**6, troubles)
+        run = run or Run(workdir, 10**6, troubles, options)
         run.wait_for_a_step()
         time.sleep(generator.uniform(0, 0.3))
-        helpers = psutil.Process(run.process.pid).children(recursive=True)
+        helpers = [child for host in run.hosts for child in psutil.Process(host.pid).children(recursive=True)]
         inflict(fault, run, troubles, generator)
         if STATUSES[fault] is not None:
             began = time.monotonic()
@@ -210,7 +224,7 @@ def measure(count, seed, folder):
         run.end()
     steps = last_logged(workdir)[1] + 8
     for path in (workdir, folder / "unbroken"):
-        if (run := Run(path, steps, troubles)).end():
+        if (run := Run(path, steps, troubles, options)).end():
             raise RuntimeError(f"The run in {path} failed:\n{run.said[-4000:]}")
     unbroken, soaked = contents(folder / "unbroken"), contents(workdir)
     return {
@@ -228,9 +242,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+    parser.add_argument("--only-kills", action="store_true", help="Every fault is a SIGKILL of all hosts.")
+    parser.add_argument("--hosts", type=int, default=1)
+    parser.add_argument("--set", action="append", default=[], help="KEY=VALUE of the config")
+    options = parser.parse_args()
+    if options.hosts > 1 and not options.only_kills:
+        parser.error("several hosts need --only-kills")
     with tempfile.TemporaryDirectory() as folder:
-        result = measure(arguments.faults, arguments.seed, pathlib.Path(folder))
+        result = measure(options, pathlib.Path(folder))
     print(json.dumps(result))
     return bool(result["problems"] or result["differences"])
 

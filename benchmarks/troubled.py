@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import random
 import string
 import time
 
@@ -20,7 +21,7 @@ def _meet(place: str) -> None:
 
 
 class Troubled:
-    """One to three turns, each paid for the share of letters in the reply."""
+    """One to three turns of random speed, each paid for the share of letters in the reply."""
 
     def tasks(self, split: str) -> list[Task]:
         return [Task(f"{split}{n}", {"number": n, "split": split}, "letters") for n in range(6)]
@@ -31,6 +32,7 @@ class Troubled:
 
     def step(self, action: Action) -> Step:
         _meet("environment")
+        time.sleep(random.SystemRandom().expovariate(100))
         self._shares.append(sum(c in string.ascii_letters for c in action.text) / (len(action.text) + 1))
         completion = sum(self._shares) / self._turns
         return Step(

@@ -85,6 +85,32 @@ def test_reverse_kl_is_finite_and_points_the_right_way_at_huge_gaps(logp, teache
     assert slope(losses.reverse_kl, logp, logp, teacher) == pytest.approx(logp - teacher)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_corrections_for_old_weights_have_the_gradients_of_their_exact_sums(seed):
+    logits, old, reward = jnp.float32(2 * np.random.default_rng(seed).normal(size=(3, 6)))
+    old = jax.nn.log_softmax(old.at[logits.argmin()].set(old.max() + 2))  # So that both corrections act.
+    now, then = np.float64(jax.nn.softmax(logits)), np.exp(np.float64(old))
+    scores = np.eye(6) - now  # Row a is the gradient of log π(a).
+
+    def sampled(objective, *clips):
+        def expectation(logits):
+            tokens = losses.Tokens(jax.nn.log_softmax(logits), old, old, old, False, old, reward, old)
+            mixture = losses.Mixture(losses.LossWeights(policy=1.0), objective, *clips)
+            return -jnp.sum(jnp.exp(old) * mixture(tokens))
+
+        return jax.grad(expectation)(logits)
+
+    kept = np.abs(now - then) <= 0.3
+    assert not kept.all() and (now > 2 * then).any()
+    np.testing.assert_allclose(sampled("mask"), (now * kept * reward) @ scores, atol=1e-5)
+    np.testing.assert_allclose(
+        sampled("cispo", None, 1), (np.minimum(now, 2 * then) * reward) @ scores, atol=1e-5
+    )
+    on_policy = jax.grad(lambda logits: jax.nn.softmax(logits) @ reward)(logits)
+    for unbounded in (sampled("mask", 1, 1), sampled("cispo", None, 1e9), sampled("clip", 1, 1e9)):
+        np.testing.assert_allclose(unbounded, on_policy, atol=1e-5)
+
+
 def test_only_the_student_carries_gradient():
     assert jax.grad(losses.reverse_kl, (1, 2))(-1.0, -1.5, -0.2) == (0, 0)
     assert jax.grad(losses.clipped_policy_gradient, (1, 2))(-1.0, -1.1, 0.5) == (0, 0)

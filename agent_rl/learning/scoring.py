@@ -11,9 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from agent_rl import stopping
 from agent_rl.errors import UsageError
-from agent_rl.learning import packing
+from agent_rl.learning import overlap, packing
 from agent_rl.learning.logits import target_logprobs
 from agent_rl.learning.speed import meter
 from agent_rl.model import BATCH, Architecture, Model, Variables, output_embedding
@@ -100,7 +99,7 @@ def score_segments(
                 nodes = packed.pack.targets.nodes[rows, packed.pack.entries[rows, entries]]
                 states[packed.origins[rows, entries]] = np.asarray(hidden)[rows, nodes]
             results.append((packed.origins, values.block_until_ready()))
-            stopping.check()
+            overlap.between_batches()
             meter.count(model.architecture, packed.tokens, packed.targets, slots=packed.pack.tokens.size)
     return unpack(results, length)
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Iterator
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from agent_rl.model import Architecture, matmul
 from agent_rl.model.weights import active_weights
 
-PARTS = ("sampling", "environments", "teacher", "update")
+PARTS = ("sampling", "environments", "host", "teacher", "update")
 
 
 def flops(arch: Architecture, tokens: int, targets: int) -> int:
@@ -50,13 +51,28 @@ class Meter:
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._timed: dict[int, tuple[str | None, float]] = {}
         self.flops = self._tokens = self._slots = 0
 
     @contextlib.contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[part] += time.perf_counter() - start
+    def timing(self, part: str | None) -> Iterator[None]:
+        """Counts the block's seconds, less those of the blocks within it, toward `part` or toward nothing."""
+        outer = self._switch(part)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def _switch(self, part: str | None) -> str | None:
+        now = time.perf_counter()
+        before, since = self._timed.get(threading.get_ident(), (None, now))
+        self._timed[threading.get_ident()] = part, now
+        if before:
+            self.seconds[before] += now - since
+        return before
+
+    def learning_seconds(self) -> float:
+        return self.seconds["teacher"] + self.seconds["update"]
 
     def count(self, arch: Architecture, tokens: int, targets: int, passes: int = 1, slots: int = 0) -> None:
         """Records `passes` over `tokens`, which took `slots` places in the device's arrays with padding."""

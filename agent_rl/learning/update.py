@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from agent_rl import seeds, stopping
+from agent_rl import seeds
 from agent_rl.errors import UsageError, unknown
-from agent_rl.learning import packing, programs, routes, scoring
+from agent_rl.learning import overlap, packing, programs, routes, scoring
 from agent_rl.learning.batch import Batch
 from agent_rl.learning.contexts import score
 from agent_rl.learning.divergences import Teacher
@@ -43,7 +43,8 @@ def update(
 
     Args:
         state: Its memory is taken over, so it cannot be used afterwards.
-        batch: The loss is the mean over the action tokens of its counted episodes.
+        batch: The loss is the mean over the action tokens of its counted episodes. If earlier weights
+            played one, its `old_logp` is by default the sampler's.
         loss: From `losses.Tokens` to a value for each token. Each new function is compiled anew.
         minibatches: Steps of the optimiser that the batch is split into.
         epochs: Passes over the batch.
@@ -62,6 +63,7 @@ def update(
         raise UsageError("minibatches and epochs must be at least 1.")
     if batch.teacher and len(batch.teacher.embedding) != state.model.architecture.vocab_size:
         raise UsageError("An exact divergence needs a teacher whose vocab_size is the student's.")
+    batch = with_old_logp(batch, state.version)
     model, moments, moving = state.model, state.optimizer_state, _moving(batch, loss)
     parts = _minibatches(batch, minibatches, epochs, state.version if seed is None else seed)
     if not moving or len(parts) > 1:  # With nothing to learn, the sampler's gap is still measured.
@@ -97,6 +99,14 @@ def update(
     metrics["non_finite_updates"] = len(results) - len(finite)
     metrics |= routes.load(batch.episodes, model.architecture)
     return State(with_weights(model, {}, version=state.version + 1), state.optimizer, moments), metrics
+
+
+def with_old_logp(batch: Batch, version: int) -> Batch:
+    """Where other weights than those of `version` played, the old log-probability is the sampler's."""
+    stale = batch.per_token([e.weights_version not in (None, version) for e in batch.episodes]) > 0
+    return batch.replace(
+        old_logp=np.where(stale & np.isnan(batch.old_logp), batch.sampler_logp, batch.old_logp)
+    )
 
 
 def gradient(
@@ -139,7 +149,7 @@ def gradient(
             )
             # Waiting keeps one micro-batch's activations in memory, however many are queued.
             values.append(float(value))
-            stopping.check()
+            overlap.between_batches()
             results.append((origins, logp))
             passes, slots = 2 if frozen(model) else 3, packed.pack.tokens.size
             meter.count(model.architecture, packed.tokens, packed.targets, passes, slots)

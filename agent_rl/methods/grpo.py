@@ -63,7 +63,11 @@ class Grpo(Method):
     def start(self) -> None:
         config = self.config
         updates = config.optimizer.minibatches * config.optimizer.epochs
-        if config.grpo.objective != "clip" and updates == 1 and not config.teacher.acts:
+        if (
+            config.grpo.objective != "clip"
+            and updates == 1
+            and not (config.teacher.acts or config.rollout.lag)
+        ):
             self.run.warn(
                 f"With one update a step, grpo.objective={config.grpo.objective} has the gradient of clip. "
                 "Raise optimizer.minibatches or optimizer.epochs to make them differ."

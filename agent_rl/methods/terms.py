@@ -9,6 +9,7 @@ ON_POLICY = (
     "losses",
     "rollout.refills",
     "rollout.skip_flat",
+    "rollout.lag",
     "optimizer.minibatches",
     "optimizer.epochs",
 )

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -25,6 +24,7 @@ from agent_rl.envs.results import rounded
 from agent_rl.envs.runners import make_runner
 from agent_rl.episode import REFUSED, Episode, Task
 from agent_rl.errors import UsageError, describe
+from agent_rl.learning import overlap
 from agent_rl.rollout import relayed, scheduler
 from agent_rl.rollout.outages import Patience, broke, commonest_failure
 from agent_rl.rollout.play import play
@@ -83,7 +83,6 @@ class Environments:
         """In a run, the `Sources` of those tasks."""
         self._progress: scheduler.Progress | None = None
         self._warned: set[str] = set()
-        self.clock = scheduler.Clock()
         self.patience: Patience | None = None
         """With it, `play` waits for an outage to end."""
 
@@ -124,32 +123,28 @@ class Environments:
 
         def attempt(jobs: Sequence[Job]) -> list[Episode]:
             with policy() if callable(policy) else contextlib.nullcontext(policy) as opened:
-                return self._attempt(jobs, opened, self.clock, limits or self.limits)
+                return self._attempt(jobs, opened, limits or self.limits)
 
+        overlap.pause()
         episodes = self.patience.play(jobs, attempt) if self.patience else attempt(jobs)
         self._settle_refusals(episodes)
         if episodes and not spare and all(map(broke, episodes)):
             raise Unscored(f"All {len(episodes)} episodes failed. {commonest_failure(episodes)}")
         return episodes
 
-    def _attempt(
-        self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock, config: RolloutConfig
-    ) -> list[Episode]:
+    def _attempt(self, jobs: Sequence[Job], policy: Policy, config: RolloutConfig) -> list[Episode]:
         turns, count = relayed.turns if self.is_harness else None, jax.process_count()
         own = [job for job in jobs if job.group % count == jax.process_index()]
         plays = [
             play(dataclasses.replace(job, group=job.group // count), policy, self.runner, config, turns)
             for job in own
         ]
-        with stopping.interruptible():
-            episodes = scheduler.run(
-                plays, policy.advance, config.concurrency, config.lockstep, clock, self._progress
-            )
+        delay = config.answer_delay if config.lockstep else None
+        with stopping.interruptible(), overlap.playing():
+            episodes = scheduler.run(plays, policy.advance, config.concurrency, delay, self._progress)
             for episode in episodes:
                 policy.settle(episode)
-            start = time.perf_counter()
             self._score(own, episodes, config.concurrency)
-            clock.environments += time.perf_counter() - start
         if count == 1:
             return episodes
         shares = [

@@ -27,7 +27,7 @@ class Plays(Protocol):
 
 def make_engine(model: Model, stop_ids: Sequence[int], limits: RolloutConfig, hint_tokens: int = 0) -> Engine:
     sizes = (limits.max_tokens + hint_tokens, limits.concurrency, limits.cache_tokens)
-    return Engine(model.architecture, host_mesh(model.mesh), model.dtype, stop_ids, *sizes)
+    return Engine(model.architecture, host_mesh(model.mesh, limits.devices), model.dtype, stop_ids, *sizes)
 
 
 class Sampler:

@@ -1,12 +1,12 @@
 """Runs many episodes on one thread. Each is a generator that yields the future which it waits for."""
 
-import concurrent.futures
-import dataclasses
-import time
+import collections
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from agent_rl.learning import overlap
+from agent_rl.learning.speed import meter
 from agent_rl.sampling import SampleFuture
 
 T = TypeVar("T")
@@ -16,54 +16,60 @@ Progress = Callable[[int, int], None]
 """Is told again and again how many episodes have ended, and of how many."""
 
 
-@dataclasses.dataclass
-class Clock:
-    """Seconds spent on the device, and waiting for environments and rewards with the device idle."""
-
-    sampling: float = 0.0
-    environments: float = 0.0
-
-
 def run(
     plays: Sequence[Play[T]],
     advance: Callable[[], None],
     concurrency: int,
-    lockstep: bool,
-    clock: Clock,
+    delay: int | None,
     progress: Progress | None = None,
 ) -> list[T]:
     """The plays' results, in order. `advance` works on the pending `SampleFuture`s.
 
-    In `lockstep` the device waits for every environment, so its batches do not depend on timing.
+    An environment's answer is taken `delay` calls of `advance` after it was asked for, or sooner if there is
+    nothing to sample. So no batch depends on timing. With a delay of None it is taken when it comes.
     """
     results: dict[int, T] = {}
-    waiting: dict[int, Future] = {}
+    sampling: dict[int, Future] = {}
+    asked: dict[int, dict[int, Future]] = collections.defaultdict(dict)
+    """What the other plays wait for, by the number of calls before they asked, oldest first."""
+    begun = calls = 0
 
     def resume(index: int, done: Future | None) -> None:
         error = done.exception() if done else None
         try:
-            waiting[index] = plays[index].throw(error) if error else plays[index].send(done and done.result())
+            future = plays[index].throw(error) if error else plays[index].send(done and done.result())
         except StopIteration as stop:
             results[index] = stop.value
+        else:
+            (sampling if isinstance(future, SampleFuture) else asked[calls * bool(delay)])[index] = future
+
+    def answers() -> dict[int, Future]:
+        if not asked:
+            return {}
+        oldest = next(iter(asked))
+        if delay is None:
+            overlap.wait(() if sampling else asked[oldest].values(), for_all=False)
+            done = [index for index, future in asked[oldest].items() if future.done()]
+            return (
+                asked.pop(oldest) if len(done) == len(asked[oldest]) else {i: asked[0].pop(i) for i in done}
+            )
+        if sampling and calls < oldest + delay:
+            return {}
+        overlap.wait(asked[oldest].values())
+        return asked.pop(oldest)
 
     try:
         while len(results) < len(plays):
-            while len(waiting) < concurrency and (index := len(results) + len(waiting)) < len(plays):
-                resume(index, None)
-            outside = [future for future in waiting.values() if not isinstance(future, SampleFuture)]
-            start = time.perf_counter()
-            if lockstep:
-                concurrent.futures.wait(outside)
-            elif len(outside) == len(waiting):
-                concurrent.futures.wait(outside, return_when=concurrent.futures.FIRST_COMPLETED)
-            clock.environments += time.perf_counter() - start
-            ready = sorted(index for index, future in waiting.items() if future.done())
-            for index in ready:
-                resume(index, waiting.pop(index))
-            if waiting and not ready:
-                start = time.perf_counter()
-                advance()
-                clock.sampling += time.perf_counter() - start
+            while begun < min(len(plays), len(results) + concurrency):
+                resume(begun, None)
+                begun += 1
+            if not (ready := answers()) and sampling:
+                with meter.timing("sampling"):
+                    advance()
+                calls += 1
+                ready = {index: sampling.pop(index) for index in [*sampling] if sampling[index].done()}
+            for index in sorted(ready):
+                resume(index, ready[index])
             if progress:
                 progress(len(results), len(plays))
     finally:

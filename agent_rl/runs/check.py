@@ -148,7 +148,7 @@ class _Trial:
     def _step(self) -> Finding:
         method, rate = self._run.method, self._config.optimizer.learning_rate
         self._run.weights.begin_stage(method.snapshots)
-        self._batch = batch = steps.labelled(method, 1)
+        self._batch = batch = steps.labelled(method, steps.collected(method, 1), 1)
         if not batch.counted:
             return False, "every episode's environment failed; try it with agent-rl play"
         row, self._before = steps.learn(method, batch, self._loss, rate, 1)

@@ -42,10 +42,10 @@ class Inference:
             raise UsageError("--step chooses among a run's checkpoints. Name a run folder in --model.")
         if policy == "model" and config.model.name == SCRATCH:
             raise UsageError("A model from scratch has no weights before it trains. Name a run in --model.")
-        if policy == "endpoint":  # No batch depends on timing here, so no episode need wait for another.
-            self.config = dataclasses.replace(
-                config, rollout=dataclasses.replace(config.rollout, lockstep=False)
-            )
+        # Nothing trains, so all devices sample. An endpoint has no batches that could depend on timing.
+        lockstep = config.rollout.lockstep and policy != "endpoint"
+        rollout = dataclasses.replace(config.rollout, devices=0, lockstep=lockstep)
+        self.config = dataclasses.replace(config, rollout=rollout)
 
     @property
     def name(self) -> str:

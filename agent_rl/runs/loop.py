@@ -14,11 +14,12 @@ from agent_rl.analysis.report.targets import FILE as TARGETS_FILE
 from agent_rl.data import storage
 from agent_rl.data.runs import EpisodeFile, Row, StoredRun
 from agent_rl.learning import speed
+from agent_rl.learning.batch import Batch, Groups
 from agent_rl.learning.state import trainable, with_weights
 from agent_rl.rollout.environments import Unscored
 from agent_rl.rollout.outages import Patience
-from agent_rl.rollout.scheduler import Clock
 from agent_rl.runs import health, steps, targets
+from agent_rl.runs.ahead import Ahead
 from agent_rl.runs.display import score
 from agent_rl.runs.evaluation import Result
 from agent_rl.runs.metrics import played
@@ -40,6 +41,7 @@ class Loop:
         self.boards, self.saver = boards, Saver(run, resumed, self.checkpoints, boards)
         self.best: dict[str, Any] | None = None
         """The stage's best validation so far."""
+        self.ahead: Ahead
         worked = run.tasks["train"] if resumed != START else []
         self.patience = Patience(self.config.env.outage_seconds, run.display.say, worked)
         run.envs.patience = self.patience
@@ -73,6 +75,7 @@ class Loop:
     def train_stage(self, stage: Stage, done: int) -> None:
         mark, self.best = CheckpointId(stage.name, done), None
         state = self.checkpoints.state(mark) if done else {}
+        self.ahead = Ahead(stage.method, stage.steps, state.get("ahead", []))
         if done < stage.steps:
             self.weights.begin_stage(stage.method.snapshots)
         elif UNFINISHED not in state:
@@ -97,20 +100,21 @@ class Loop:
         run, method = self.context, stage.method
         step = mark.step + stage.after * method.supervised
         speed.meter.restart()
-        run.row, self.envs.clock = {}, Clock()
-        batch = steps.labelled(method, step)
-        if method.supervised and mark.step == 1 and not batch.options:
-            shown = targets.for_report(batch.episodes, run.chat)
-            self.folder.write(lambda: storage.write_document(self.folder.path / TARGETS_FILE, shown))
+        run.row = {}
         rate = learning_rate(self.config.optimizer, stage.learning_rate, mark.step, stage.steps)
-        if jax.default_backend() == "cpu":  # A save's copy and the update would share one memory.
-            self.saver.settle(wait=True)
-        row = {
-            "stage": mark.stage,
-            "step": mark.step,
-            **steps.learn(method, batch, method.loss, rate, step)[0],
-        }
-        speed.meter.seconds |= vars(self.envs.clock)
+
+        def learn(groups: Groups) -> tuple[Batch, Row]:
+            batch = steps.labelled(method, groups, step)
+            if method.supervised and mark.step == 1 and not batch.options:
+                shown = targets.for_report(batch.episodes, run.chat)
+                self.folder.write(lambda: storage.write_document(self.folder.path / TARGETS_FILE, shown))
+            if jax.default_backend() == "cpu":  # A save's copy and the update would share one memory.
+                self.saver.settle(wait=True)
+            return batch, steps.learn(method, batch, method.loss, rate, step)[0]
+
+        with run.timing("host"):
+            batch, learned = self.ahead.step(step, learn)
+        row = {"stage": mark.stage, "step": mark.step, **learned}
         row |= speed.meter.row(batch.context_tokens(), run.student.dtype)
 
         self.folder.log_step(row)
@@ -212,7 +216,8 @@ class Loop:
 
     def state(self, stage: Stage) -> dict[str, Any]:
         """All but the arrays that resuming needs."""
-        return {"best": self.best, "counts": self.context.counts, "source": stage.method.state()}
+        state = {"best": self.best, "counts": self.context.counts, "source": stage.method.state()}
+        return state | ({"ahead": self.ahead.waiting} if self.ahead.waiting else {})
 
     def restore(self, stage: Stage, mark: CheckpointId, state: dict[str, Any]) -> None:
         """Restores all but the weights, which set-up did."""

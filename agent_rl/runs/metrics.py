@@ -26,13 +26,17 @@ def played(batch: Batch) -> list[Episode]:
     return [episode for episode in batch.episodes if episode.temperature is not None] or [*batch.episodes]
 
 
-def of_step(batch: Batch, before: np.ndarray) -> dict[str, Any]:
+def of_step(batch: Batch, before: np.ndarray, version: int) -> dict[str, Any]:
     """Also notes the teacher's gaps in the batch's own copies of the turns, for the report."""
     gaps = batch.teacher_logp - before
     for turn, span in batch.turns(batch.counted):
         if np.isfinite(gaps[span]).all():
             turn.teacher_gaps = np.round(gaps[span].astype(float), 4).tolist()
-    return of_episodes(played(batch)) | of_tokens(batch, before)
+    row = of_episodes(played(batch)) | of_tokens(batch, before)
+    lag = max(version - e.weights_version if e.weights_version is not None else 0 for e in batch.episodes)
+    if lag and np.isnan(batch.old_logp).all():  # The gap is then mostly that between two sets of weights.
+        row |= {"lag": lag, "lag_gap": row["sampler_gap"], "sampler_gap": None}
+    return row
 
 
 def of_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from etils import epath
@@ -41,6 +43,22 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
     """A mesh of all devices, as the config's `mesh` keys describe one. It first joins the other hosts."""
     runtime.start()
     return sharding.make_mesh(data, fsdp, tensor)
+
+
+def training_mesh(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
+    """The config's mesh, of all devices but the last `rollout.devices` of each host."""
+    devices, apart, keys = jax.devices() if devices is None else devices, config.rollout.devices, config.mesh
+    if apart:
+        by_host = [[d for d in devices if d.process_index == at] for at in {d.process_index for d in devices}]
+        if config.decides:
+            raise UsageError("A decision model plays on the devices that train it. Unset rollout.devices.")
+        if apart >= (fewest := min(map(len, by_host))):
+            raise UsageError(f"rollout.devices={apart} leaves none of a host's {fewest} to train. Lower it.")
+        devices = [device for own in by_host for device in own[:-apart]]
+    mesh = sharding.make_mesh(keys.data, keys.fsdp, keys.tensor, devices)
+    if apart % mesh.shape["tensor"]:
+        raise UsageError(f"rollout.devices must be a multiple of mesh.tensor, {mesh.shape['tensor']}.")
+    return mesh
 
 
 def compute_dtype(config: Config) -> str:

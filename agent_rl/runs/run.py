@@ -15,7 +15,7 @@ from agent_rl.chat import Chat
 from agent_rl.config import Config
 from agent_rl.episode import Episode, Task
 from agent_rl.errors import UsageError, unknown
-from agent_rl.learning import speed
+from agent_rl.learning import overlap, speed
 from agent_rl.learning.batch import Batch
 from agent_rl.learning.contexts import score, teach
 from agent_rl.learning.state import trainable, with_weights
@@ -53,6 +53,7 @@ class Run:
         self.config, self.envs, self.tasks = method.config, envs, envs.tasks
         self.method, self.display, self.stack = method, display, stack
         self.row: dict[str, Any] = {}
+        self._later_row: dict[str, Any] | None = None
         self.data_digest: str | None = None
         self.counts = {"tasks": 0, "groups": 0}
         """How many have been drawn and played."""
@@ -130,6 +131,7 @@ class Run:
     @contextlib.contextmanager
     def sampler(self, model: Model, hinted: bool = False) -> Iterator[Sampler]:
         """The run's sampler for such a model. It shares the weights, and lets go before any update."""
+        overlap.pause()
         model, key = dataclasses.replace(model, changing=()), (model.architecture, model.folder, hinted)
         if key in self._samplers:
             self._samplers[key].set_weights(model)
@@ -170,7 +172,17 @@ class Run:
 
     def log(self, **metrics: Any) -> None:
         """Adds numbers to this step's row."""
-        self.row |= {k: v.item() if isinstance(v, np.generic) else v for k, v in metrics.items()}
+        row = self.row if self._later_row is None or overlap.is_beside() else self._later_row
+        row |= {k: v.item() if isinstance(v, np.generic) else v for k, v in metrics.items()}
+
+    @contextlib.contextmanager
+    def logging_ahead(self) -> Iterator[dict[str, Any]]:
+        """What is logged while a later step is collected belongs in that step's row."""
+        self._later_row = {}
+        try:
+            yield self._later_row
+        finally:
+            self._later_row = None
 
     def warn(self, text: str) -> None:
         """Says it once."""

@@ -16,7 +16,7 @@ from agent_rl.data import storage
 from agent_rl.envs.protocol import Env
 from agent_rl.errors import UsageError
 from agent_rl.learning.state import frozen
-from agent_rl.model import make_mesh, passed_over
+from agent_rl.model import passed_over
 from agent_rl.runs import contract, models, scratch
 from agent_rl.runs.display import Display
 from agent_rl.runs.method import Method
@@ -59,7 +59,7 @@ def set_up(
         display.say(f"The preset has changed since this run began. The run keeps {' and '.join(kept)}.")
     resumed = [START, *checkpoints.marks()][-1]
     check_checkpoint(folder.path, resumed, config)
-    mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+    mesh = models.training_mesh(config)
     dtype = models.run_dtype(folder.path, mesh) if is_run(folder.path) else models.compute_dtype(config)
     config = models.with_dtype(config, dtype)
     boards.check_installed(config)

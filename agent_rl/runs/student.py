@@ -75,7 +75,8 @@ class Student:
     def roll_back(self) -> bool:
         """Returns to the last `commit`, and says whether that was possible."""
         state = self.state = self._whole  # The old and the new need not fit together.
-        if not any(leaf.is_deleted() for leaf in jax.tree.leaves(trainable(state.model))):
+        leaves = jax.tree.leaves([trainable(state.model), state.optimizer_state])
+        if not any(leaf.is_deleted() for leaf in leaves):
             return True
         if arrays := self._copy and self._copy():
             self.commit(

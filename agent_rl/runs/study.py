@@ -17,7 +17,7 @@ from agent_rl.data import storage
 from agent_rl.data.runs import StoredRun
 from agent_rl.data.skills import read_skills
 from agent_rl.errors import UsageError
-from agent_rl.model import locate, make_mesh
+from agent_rl.model import locate
 from agent_rl.runs import models
 from agent_rl.runs.contract import load_method
 from agent_rl.runs.display import Display
@@ -110,7 +110,7 @@ def _check_inputs(config: Config, earlier: set[epath.Path], begun: bool) -> None
         path = storage.absolute(name)
         return not earlier.isdisjoint([path, *path.parents])
 
-    mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+    mesh = models.training_mesh(config)
     student, method = None, load_method(config)
     if not begun and config.model.name != SCRATCH and not is_awaited(config.model.name):
         described = models.description(config.model.name)
@@ -158,7 +158,7 @@ def shared_config(config: Config) -> Config:
         teacher=TeacherConfig(max_hint_tokens=config.teacher.max_hint_tokens),
         skills=SkillsConfig(writer="none", per=config.skills.per),
         endpoint=config.endpoint if config.env.reward else default.endpoint,  # A judge needs it.
-        **reset("rollout", "tasks", "group_size", "temperature", "refills", "skip_flat"),
+        **reset("rollout", "tasks", "group_size", "temperature", "refills", "skip_flat", "lag"),
         **reset("optimizer", "learning_rate", "minibatches", "epochs"),
         **reset("eval", "every"),
     )

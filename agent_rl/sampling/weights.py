@@ -9,15 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from agent_rl.errors import UsageError
 from agent_rl.model import shardings, storage_dtype
 from agent_rl.model.rounding import is_matrix
 
 
-def host_mesh(mesh: Mesh) -> Mesh:
-    """This host's `tensor` slices of `mesh`."""
-    slices = mesh.devices.reshape(-1, mesh.shape["tensor"])
+def host_mesh(mesh: Mesh, apart: int = 0) -> Mesh:
+    """This host's `tensor` slices of `mesh`, or such slices of its last `apart` devices."""
+    slices, local = mesh.devices.reshape(-1, tensor := mesh.shape["tensor"]), jax.local_devices()
     own = [devices for devices in slices if devices[0].process_index == jax.process_index()]
-    return Mesh(np.array(own)[:, None, :], mesh.axis_names, axis_types=mesh.axis_types)
+    if apart % tensor or apart > len(local):
+        raise UsageError(f"Sample on a multiple of {tensor} devices, up to {len(local)}, and not on {apart}.")
+    grid = np.array(local[-apart:] if apart else own).reshape(-1, 1, tensor)
+    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
 
 
 def sampling_dtype(path: tuple, leaf: Any, dtype: str) -> Any:
@@ -30,11 +34,12 @@ def needs_copy(leaf: Any, dtype: Any, target: NamedSharding) -> bool:
 
 
 def sampling_copy(variables: Any, mesh: Mesh, dtype: str, own: Collection[str] = ()) -> Any:
-    """`variables` on this host's `mesh`, in the compute type and split over `tensor` only.
+    """`variables` on `mesh`, which is one host's, in the compute type and split over `tensor` only.
 
     Every host must call it. A weight that is already in that form is copied only if its part is in `own`.
     """
     everywhere = jax.tree.leaves(variables)[0].sharding.mesh
+    here = host_mesh(everywhere)
 
     def copy(path: tuple, leaf: jax.Array, target: NamedSharding) -> jax.Array:
         kind = sampling_dtype(path, leaf, dtype)
@@ -42,7 +47,8 @@ def sampling_copy(variables: Any, mesh: Mesh, dtype: str, own: Collection[str] =
         if needs_copy(leaf, stored, target) or path[0].key in own:
             leaf = _cast(target, kind, stored)(leaf)
         shards = [shard.data for shard in leaf.addressable_shards]
-        return jax.make_array_from_single_device_arrays(leaf.shape, NamedSharding(mesh, target.spec), shards)
+        leaf = jax.make_array_from_single_device_arrays(leaf.shape, NamedSharding(here, target.spec), shards)
+        return leaf if mesh == here else jax.device_put(leaf, NamedSharding(mesh, target.spec))
 
     return jax.tree.map_with_path(copy, variables, shardings(variables, everywhere, "sampling"))
 

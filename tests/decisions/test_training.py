@@ -172,7 +172,7 @@ def test_each_stages_loss_and_gradient_are_those_of_the_formula(run, exported, t
         if stage:  # A reference of zeros is uniform.
             zeros = jax.tree.map(lambda x: 0 * x, context.student.variables)
             context.weights.snapshots["reference"] = with_weights(context.student, zeros)
-        batch = steps.labelled(method, 1)
+        batch = steps.labelled(method, steps.collected(method, 1), 1)
         gradient, loss, _ = update.gradient(context.student, batch, batch.counted, method.loss, 64, "none")
     reference, prompts = checkpoints.reference_model(exported), Prompts(context.chat, "", 999)
     decisions = [d for e in batch.episodes for turn in e.turns for d in turn.decisions if d.answer]

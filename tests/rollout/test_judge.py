@@ -7,8 +7,8 @@ import time
 import pytest
 
 from agent_rl import Judge, Task, UsageError
+from agent_rl.learning.speed import meter
 from agent_rl.rollout import endpoint, judge
-from agent_rl.rollout.scheduler import Clock
 from tests import small, test_endpoint
 from tests.fake_endpoint import FakeEndpoint, completion
 from tests.rollout.test_rewards import SUM, play, rewards
@@ -25,7 +25,8 @@ def echo(request):
 
 
 def test_32_episodes_take_32_over_the_concurrency_calls():
-    lock, flying, peaks, clock = threading.Lock(), [], [], Clock()
+    lock, flying, peaks = threading.Lock(), [], []
+    meter.restart()
 
     def slow(request):
         if len(request["messages"]) == 1:
@@ -41,11 +42,11 @@ def test_32_episodes_take_32_over_the_concurrency_calls():
         keys = {"judge__rubric": "Be right.", "judge__model": "j", "endpoint__concurrency": 8}
         config = small.config(endpoint__url=server.url, **keys)
         # The wait for a free slot is longer than env.timeout, and does not count.
-        found = rewards(
-            "judge", *(f"Score: {n % 11}" for n in range(32)), config=config, clock=clock, timeout=2
-        )
+        found = rewards("judge", *(f"Score: {n % 11}" for n in range(32)), config=config, timeout=2)
     assert found == [n % 11 / 10 for n in range(32)] and max(peaks) == 8
-    assert 4 <= clock.environments < 8 and {request["model"] for request in server.requests} == {"j"}
+    assert 4 <= meter.seconds["environments"] < 8 and {request["model"] for request in server.requests} == {
+        "j"
+    }
 
 
 def test_the_episode_stays_data():

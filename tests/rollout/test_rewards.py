@@ -16,9 +16,9 @@ from agent_rl import Action, End, Start, Step, Task, Turn, UsageError
 from agent_rl.analysis.statistics import summarize
 from agent_rl.envs import tool_env
 from agent_rl.envs.prompts import Prompts
+from agent_rl.learning.speed import meter
 from agent_rl.rollout.environments import Environments
 from agent_rl.rollout.policies import Agent, Job, Policy
-from agent_rl.rollout.scheduler import Clock
 from tests import small
 
 SUM = {"prompt": "2 + 2?", "answer": "4"}
@@ -40,13 +40,13 @@ class Saying(Policy, Agent):
         return (Action(reply), Turn(tokens=[7, 8])) if isinstance(reply, str) else reply
 
 
-def play(reward, *replies, data=SUM, env="prompts", clock=None, config=None, **options):
+def play(reward, *replies, data=SUM, env="prompts", config=None, **options):
     task = data if isinstance(data, Task) else Task("t", data)
     with Environments(env, reward=reward, **options) as envs:
         if config:
             envs.rewards.configure(config)
         envs.rewards.check([task])
-        return envs.play([Job(task, n) for n in range(len(replies))], Saying(*replies), clock, spare=True)
+        return envs.play([Job(task, n) for n in range(len(replies))], Saying(*replies), spare=True)
 
 
 def rewards(*arguments, **keywords):
@@ -126,13 +126,14 @@ def test_scalars_of_numpy_and_jax_are_numbers(one):
 
 
 def test_rewards_run_at_once_and_are_timed():
-    everyone, clock = threading.Barrier(8, timeout=10), Clock()
+    everyone = threading.Barrier(8, timeout=10)
+    meter.restart()
 
     def slow(reply):
         time.sleep(0.2)
         return everyone.wait()
 
-    assert sorted(rewards(slow, *"abcdefgh", clock=clock)) == [*range(8)] and clock.environments >= 0.2
+    assert sorted(rewards(slow, *"abcdefgh")) == [*range(8)] and meter.seconds["environments"] >= 0.2
 
 
 def test_an_exception_a_hang_or_no_number_fails_that_episode_alone():

@@ -3,7 +3,6 @@
 `MISHAP` is a JSON object of what befalls this host, each at a step: `{"kill": 3}`.
 """
 
-import functools
 import json
 import os
 import signal
@@ -12,13 +11,13 @@ import threading
 import time
 
 import jax
-from jax._src.lib import _jax
 
 from agent_rl import commands, hosts
 from agent_rl.methods.skill_sd.library import Library
 from agent_rl.rollout.environments import Environments
 from agent_rl.runs import loop, steps
 from agent_rl.runs.store import locks
+from tests.training import pod
 
 MISHAP = json.loads(os.environ.get("MISHAP", "{}"))
 now = {"step": None}
@@ -53,7 +52,7 @@ def while_playing(*_):
         raise RuntimeError("the simulator is gone")
 
 
-@before(Environments, "_settle_reward")
+@before(Environments, "_score")
 def while_scoring(*_):
     if due("hang"):
         time.sleep(3600)
@@ -74,8 +73,7 @@ def show_bank(library):
 
 
 def main():
-    # Gloo would listen on the machine's own address, and JAX has no setting for that.
-    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    pod.stay_on_loopback()
     hosts.GRACE_SECONDS, locks.RENEW_SECONDS = 8.0, 0.5
     if "heartbeat" in MISHAP:  # As a user may, with JAX's own SIGTERM handler left on.
         address = os.environ["AGENT_RL_COORDINATOR"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -9,6 +10,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+
+from jax._src.lib import _jax
 
 from agent_rl import Step
 from tests import small
@@ -54,21 +57,30 @@ class Ended:
         return json.loads(self.out.partition("BANK ")[2].partition("\n")[0])
 
 
+def stay_on_loopback():
+    """Gloo would listen on the machine's own address, and JAX has no setting for that."""
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+
+
+def cluster(count):
+    """The variables with which each of so many hosts finds the others."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        common = {
+            "AGENT_RL_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}",
+            "AGENT_RL_HOST_COUNT": str(count),
+        }
+    return [common | {"AGENT_RL_HOST_INDEX": str(index)} if count > 1 else {} for index in range(count)]
+
+
 def train(config, workdir, *mishaps, environment=None, timeout=600):
     """A process for each of `mishaps`, with two devices in all. Returns how each ended."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    places = cluster(len(mishaps))
     command = [sys.executable, "-m", "tests.training.host", "train", f"--config={config}"]
     with contextlib.ExitStack() as stack:
         started = []
         for index, mishap in enumerate(mishaps):
             variables = {"MISHAP": json.dumps(mishap), "JAX_NUM_CPU_DEVICES": str(2 // len(mishaps))}
-            if len(mishaps) > 1:
-                variables |= {
-                    "AGENT_RL_COORDINATOR": f"127.0.0.1:{port}",
-                    "AGENT_RL_HOST_COUNT": str(len(mishaps)),
-                    "AGENT_RL_HOST_INDEX": str(index),
-                }
+            variables |= places[index]
             out, err = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
             process = subprocess.Popen(
                 [*command, f"--workdir={str(workdir).format(host=index)}"],

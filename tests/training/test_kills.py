@@ -11,7 +11,7 @@ from tests.training import pod
 @pytest.mark.slow
 def test_a_run_that_meets_each_kind_of_fault_ends_like_an_unbroken_one():
     ended = subprocess.run(
-        [sys.executable, "-m", "benchmarks.kills", "--faults=13"],
+        [sys.executable, "-m", "benchmarks.kills", "--faults=13", "--set=rollout.lag=1"],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"},
         cwd=pod.ROOT,
         capture_output=True,

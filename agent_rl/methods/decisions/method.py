@@ -163,7 +163,10 @@ class DecisionGrpo(_Chooses, Grpo):
     def play(self, tasks: Sequence[Task], step: int) -> list[list[Episode]]:
         shuffle = seeds.derive(self.config.seed, "options", "rollout", step)
         cast = Cast(self.scorer(self.run.student), shuffle=shuffle, executor_labels=False)
-        return self.run.roll_out(tasks, step, player=Choosing(self.rollout, cast))
+        groups = self.run.roll_out(tasks, step, player=Choosing(self.rollout, cast))
+        for episode in (episode for group in groups for episode in group):
+            episode.weights_version = self.run.student.version
+        return groups
 
     def batch(self, groups: Groups, keep: Callable[[Episode], bool]) -> Batch:
         options = options_of(groups, self.prompts, 1.0)

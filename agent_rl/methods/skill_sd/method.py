@@ -93,7 +93,7 @@ class SkillSd(Opsd):
             if ready.get(key, config.steps) <= step:
                 return
             if skills.writer != "none":
-                ready.setdefault(key, step + skills.delay)
+                ready.setdefault(key, step + skills.delay + config.rollout.lag)
         if config.steps and skills.writer != "none":
             self.run.warn(
                 f"No {skills.per} will recur in {config.steps} steps, so no skill will be used. Set "

@@ -19,7 +19,7 @@ CARRYING_OUT = (
     "steps", "profile", "mesh.", "records.", "model.remat", "optimizer.pack_tokens", "rollout.concurrency",
     "rollout.cache_tokens", "env.isolation", "env.timeout", "skills.deadline", "endpoint.url",
     "endpoint.key_variable", "endpoint.timeout", "endpoint.retries", "endpoint.concurrency",
-    "env.outage_seconds", "give_up_after", "rewards.isolation",
+    "env.outage_seconds", "give_up_after", "rewards.isolation", "rollout.answer_delay", "rollout.devices",
 )  # fmt: skip
 """Keys, and sections, that change how a run is carried out but not what it is."""
 _TUNING = {
@@ -28,7 +28,7 @@ _TUNING = {
     "grpo.weight", "grpo.clip_low", "grpo.clip_high", "grpo.importance_cap", "grpo.step_weight",
     "grpo.discount", "grpo.kl", "teacher.weight", "teacher.sync_every", "decision.brier_weight", "eval.every",
     "judge.max_tokens", "grpo.dual_clip", "grpo.entropy", "teacher.decay", "teacher.probe_every",
-    "routes.imitation", "rollout.skip_flat",
+    "routes.imitation", "rollout.skip_flat", "rollout.lag",
 }  # fmt: skip
 _CAPS = {
     "rollout.max_turns", "rollout.max_tokens", "rollout.max_reply_tokens", "rollout.max_observation_chars",
