@@ -152,6 +152,15 @@ class RolloutConfig:
     )
     devices: int = key(0, "Devices of each host that only sample; 0 shares all with the trainer.", least=0)
 
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The keys that a `Sampler` and `Environments` take."""
+        return {name: value for name, value in vars(self).items() if name not in STEP_KEYS}
+
+
+STEP_KEYS = ("tasks", "group_size", "temperature", "refills", "skip_flat", "lag")
+"""The `rollout` keys that say what a training step plays, and not how an episode is played."""
+
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:

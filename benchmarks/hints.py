@@ -33,7 +33,7 @@ def outcomes(run: str, attempts: int | None, most_tasks: int | None) -> Iterator
         tasks, chat = envs.tasks["validation"][:most_tasks], player.chat(config.model.thinking)
 
         model = dataclasses.replace(player.model(), own_chat=chat)
-        sampler = Sampler(model, hint_tokens=room, **vars(config.rollout))
+        sampler = Sampler(model, hint_tokens=room, **config.rollout.limits)
 
         def attempt(number: int, texts: dict[str, str]) -> list:
             jobs = [

@@ -63,6 +63,7 @@ def test_the_commands_page_has_every_flag_and_no_other(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
+    assert "@@" not in page.read_text(), "a figure is still to be filled in"
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / name if name else page
         assert target.exists(), name

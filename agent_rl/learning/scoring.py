@@ -21,14 +21,6 @@ from agent_rl.model.trees import tree_forward
 _SMALLEST_PACK = 256
 
 
-def pack_logprobs(
-    variables: Variables, pack: packing.Pack, temperature: Array, arch: Architecture, dtype: str, remat: str
-) -> Float[Array, "rows entries"]:
-    """The log-probability of each entry. Student, teacher and reference all run this."""
-    hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, dtype, remat)
-    return entry_logprobs(hidden, variables, pack, temperature, arch, dtype)
-
-
 def entry_logprobs(
     hidden: Array,
     variables: Variables,

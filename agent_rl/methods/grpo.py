@@ -127,7 +127,8 @@ class Grpo(Method):
         return bool(episode.turns) and not episode.failed and not is_masked
 
     def is_flat(self, group: Sequence[Episode]) -> bool:
-        return len({episode.reward for episode in group if self.has_outcome(episode)}) < 2
+        rewards = [episode.reward for episode in group if self.has_outcome(episode)]
+        return not (rewards and advantages.centered(rewards).any())
 
     def _penalised(self, batch: Batch, function: Callable) -> np.ndarray:
         """Each turn has its episode's reward, less its penalty, and is compared with all of its group's."""

@@ -19,7 +19,14 @@ class Opd(Grpo):
 
     policy_weight, teacher_weight, has_teacher = 0.0, 1.0, True
     models: Mapping[str, str]
-    ignored: tuple[str, ...] = (*terms.SKILLS, "teacher.sync_every", "teacher.decay", "routes.", "decision.")
+    ignored: tuple[str, ...] = (
+        *terms.SKILLS,
+        "teacher.sync_every",
+        "teacher.decay",
+        "teacher.probe_every",
+        "routes.",
+        "decision.",
+    )
 
     def __init__(self, config: Config):
         super().__init__(config)

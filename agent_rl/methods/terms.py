@@ -14,7 +14,8 @@ ON_POLICY = (
     "optimizer.epochs",
 )
 TEACHING = tuple(
-    f"teacher.{key}" for key in ("weight", "term", "model", "top_k", "sync_every", "decay", "acts")
+    f"teacher.{key}"
+    for key in ("weight", "term", "model", "top_k", "sync_every", "decay", "acts", "probe_every")
 )
 SKILLS = tuple(f"skills.{key}" for key in vars(SkillsConfig()) if key not in ("per", "lift_window"))
 

@@ -14,7 +14,7 @@ import jax
 from agent_rl import hosts, presets, stopping
 from agent_rl.analysis.statistics import summarize
 from agent_rl.chat import Chat
-from agent_rl.config import EnvConfig, RolloutConfig
+from agent_rl.config import STEP_KEYS, EnvConfig, RolloutConfig
 from agent_rl.data.tasks import plain
 from agent_rl.envs import contract, registry
 from agent_rl.envs.faults import EnvError
@@ -39,6 +39,12 @@ class Unscored(UsageError):
 
 class Harness(functools.partial):
     """Marks a function as a harness, whatever its parameters are called."""
+
+
+def checked_limits(limits: Mapping[str, Any]) -> RolloutConfig:
+    if misplaced := [name for name in limits if name in STEP_KEYS]:
+        raise UsageError(f"{misplaced[0]} is no limit of an episode. Your loop or roll_out sets it.")
+    return presets.section(RolloutConfig, limits)
 
 
 class Environments:
@@ -67,7 +73,7 @@ class Environments:
         reward_weights: Sequence[float] = (),
         **limits: Any,
     ):
-        self.limits = presets.section(RolloutConfig, limits)
+        self.limits = checked_limits(limits)
         presets.section(EnvConfig, {"isolation": isolation, "timeout": timeout})
         self._isolation, self._timeout = isolation, timeout
         self.is_harness = isinstance(env, Harness) or harness.is_harness(env)
@@ -115,15 +121,17 @@ class Environments:
         policy: Policy | Callable[[], contextlib.AbstractContextManager[Policy]],
         spare: bool = False,
         limits: RolloutConfig | None = None,
+        graded: bool = True,
     ) -> list[Episode]:
         """An episode for each job. Unless they are `spare`, it is an error if all of them break.
 
         A policy that caches is given as a function that opens a new one, for each attempt in an outage.
+        Unless the episodes are `graded`, no reward function or judge is asked about them.
         """
 
         def attempt(jobs: Sequence[Job]) -> list[Episode]:
             with policy() if callable(policy) else contextlib.nullcontext(policy) as opened:
-                return self._attempt(jobs, opened, limits or self.limits)
+                return self._attempt(jobs, opened, limits or self.limits, graded)
 
         overlap.pause()
         episodes = self.patience.play(jobs, attempt) if self.patience else attempt(jobs)
@@ -132,7 +140,9 @@ class Environments:
             raise Unscored(f"All {len(episodes)} episodes failed. {commonest_failure(episodes)}")
         return episodes
 
-    def _attempt(self, jobs: Sequence[Job], policy: Policy, config: RolloutConfig) -> list[Episode]:
+    def _attempt(
+        self, jobs: Sequence[Job], policy: Policy, config: RolloutConfig, graded: bool
+    ) -> list[Episode]:
         turns, count = relayed.turns if self.is_harness else None, jax.process_count()
         own = [job for job in jobs if job.group % count == jax.process_index()]
         plays = [
@@ -144,7 +154,8 @@ class Environments:
             episodes = scheduler.run(plays, policy.advance, config.concurrency, delay, self._progress)
             for episode in episodes:
                 policy.settle(episode)
-            self._score(own, episodes, config.concurrency)
+            if graded:
+                self._score(own, episodes, config)
         if count == 1:
             return episodes
         shares = [
@@ -204,14 +215,14 @@ class Environments:
                     *(sum(counts), sum(map(bool, counts)), len(counts), key.removeprefix(REFUSED)),
                 )
 
-    def _score(self, jobs: Sequence[Job], episodes: Sequence[Episode], concurrency: int) -> None:
+    def _score(self, jobs: Sequence[Job], episodes: Sequence[Episode], config: RolloutConfig) -> None:
         groups = collections.defaultdict(list)
         for job, episode in zip(jobs, episodes, strict=True):
             if not episode.failed:
                 groups[job.group, job.task.id, job.temperature].append(episode)
         ungraded = [episode for episode in episodes if episode.metrics.pop(UNGRADED, None)]
         if self.rewards:
-            self.rewards.score([*groups.values()], concurrency)
+            self.rewards.score([*groups.values()], config.concurrency)
         elif ungraded and UNGRADED not in self._warned:
             self._warned.add(UNGRADED)
             logging.getLogger(__name__).warning("Every reply scores 0. Name a reward in env.reward.")
@@ -220,5 +231,5 @@ class Environments:
             episode.completion = 0.0 if episode.failed else min(max(rounded(first), 0.0), 1.0)
             episode.success = episode.completion == 1
         for episode in episodes:
-            if episode.failed or (episode.capped and self.limits.capped == "zero"):
+            if episode.failed or (episode.capped and config.capped == "zero"):
                 episode.reward = 0.0

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 import jax
 
-from agent_rl import presets, runtime, seeds
+from agent_rl import runtime, seeds
 from agent_rl.config import RolloutConfig
 from agent_rl.episode import Episode, Task
 from agent_rl.errors import UsageError
 from agent_rl.learning.speed import meter
 from agent_rl.learning.state import State
 from agent_rl.model import Model
-from agent_rl.rollout.environments import Environments
+from agent_rl.rollout.environments import Environments, checked_limits
 from agent_rl.rollout.policies import Job, ModelPolicy
 from agent_rl.rollout.recorded import tokenized
 from agent_rl.sampling import Engine
@@ -46,7 +46,7 @@ class Sampler:
         runtime.start()
         model, checked = (
             model.model if isinstance(model, State) else model,
-            presets.section(RolloutConfig, limits),
+            checked_limits(limits),
         )
         self._limits = {name: getattr(checked, name) for name in limits}
         if "max_tokens" not in limits:
@@ -158,4 +158,4 @@ def tokenize(model: Model, episode: Episode, hint: str = "", **limits: Any) -> E
 
     `hint` goes before its prompt. `limits` are `rollout` keys: it is cut at `max_tokens`.
     """
-    return tokenized(episode, model.chat, presets.section(RolloutConfig, limits), hint)
+    return tokenized(episode, model.chat, checked_limits(limits), hint)

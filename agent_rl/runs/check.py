@@ -29,6 +29,7 @@ from agent_rl.learning.update import gradient
 from agent_rl.losses import Tokens
 from agent_rl.model import BATCH, Architecture, Variables, fused, rounding
 from agent_rl.model.attention import tree_attention
+from agent_rl.model.kinds import Attention
 from agent_rl.runs import steps
 from agent_rl.runs.display import Display
 from agent_rl.runs.run import Run
@@ -172,11 +173,15 @@ class _Trial:
             model.architecture,
             packing.buckets(config.optimizer.pack_tokens, config.rollout.max_tokens)[-1],
         )
-        kernel = fused.choose(model.mesh.abstract_mesh, jnp.dtype(model.dtype), size, arch.head_dim)
-        if kernel is None:
+        shapes, gaps = sorted({(m.kv_heads, m.head_dim) for m in arch.caches if isinstance(m, Attention)}), []
+        for kv_heads, head_dim in shapes:
+            if kernel := fused.choose(model.mesh.abstract_mesh, jnp.dtype(model.dtype), size, head_dim):
+                shaped = dataclasses.replace(arch, kv_heads=kv_heads, head_dim=head_dim)
+                gaps.append(kernel_gap(kernel, shaped, model.mesh, size))
+        if not gaps:
             device = model.mesh.devices.flat[0].device_kind
             return None, f"no fused kernel serves {model.dtype} heads of {arch.head_dim} on {device}"
-        gap = kernel_gap(kernel, arch, model.mesh, size)
+        gap = float(np.max(gaps))
         return (
             gap <= KERNEL_GAP,
             f"values and gradients of {size} tokens differ by {gap:.1e} (limit {KERNEL_GAP})",

@@ -22,6 +22,7 @@ from agent_rl.runs.store import locks
 _SETTINGS = (
     "seed", "model.thinking", "model.tool_syntax", "env.name", "env.harness", "env.kwargs", "env.reward",
     "rollout.max_", "rollout.stop", "rollout.history_turns", "rollout.capped",
+    "rollout.cut_is_capped", "rewards.weights", "judge.rubric", "judge.model", "judge.mode",
 )  # fmt: skip
 """The keys, and beginnings of keys, that decide what an episode is."""
 _DECISION_SETTINGS = ("endpoint.model",) + tuple(

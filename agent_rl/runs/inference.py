@@ -76,7 +76,7 @@ class Inference:
         """A function that plays jobs in `envs`."""
         if self.policy == "model":
             envs.check_prompts(chat := self.chat(self.config.model.thinking))
-            sampler = Sampler(dataclasses.replace(self.model(), own_chat=chat), **vars(self.config.rollout))
+            sampler = Sampler(dataclasses.replace(self.model(), own_chat=chat), **self.config.rollout.limits)
             yield functools.partial(sampler.play, envs)
             return
         with contextlib.ExitStack() as stack:

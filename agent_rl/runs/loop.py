@@ -78,8 +78,6 @@ class Loop:
         self.ahead = Ahead(stage.method, stage.steps, state.get("ahead", []))
         if done < stage.steps:
             self.weights.begin_stage(stage.method.snapshots)
-        elif UNFINISHED not in state:
-            return
         if done:
             self.restore(stage, mark, state)
         if UNFINISHED in state:

@@ -88,7 +88,7 @@ class Method:
         return self if self.supervised else self._sft()
 
     def vocabulary(self) -> tuple[Iterable[str], Sequence[str]]:
-        """Of a warm start: texts for the tokenizer of a model from scratch, and words to keep whole."""
+        """Texts for the tokenizer of a model from scratch, and words to keep whole."""
         return self._sft().vocabulary()
 
     def evaluate(self, model: Model, split: str, temperatures: Sequence[float]) -> Result:

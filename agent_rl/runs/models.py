@@ -9,9 +9,9 @@ import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from agent_rl import hosts, runtime
+from agent_rl import hosts, presets, runtime
 from agent_rl.chat import Chat
-from agent_rl.config import SCRATCH, Config
+from agent_rl.config import SCRATCH, Config, ModelConfig
 from agent_rl.data import storage
 from agent_rl.errors import UsageError, unknown
 from agent_rl.learning import state
@@ -125,6 +125,7 @@ def load_model(
     step: str | int = "best",
     mesh: Mesh | None = None,
     thinking: bool | None = None,
+    tool_syntax: str | None = None,
 ) -> Model:
     """Loads a Hugging Face model or a run, with its matrices and products in `dtype`.
 
@@ -135,10 +136,15 @@ def load_model(
         dtype: `float32` or `bfloat16`.
         step: Of a run's last stage: `best`, `last`, or the number of a kept checkpoint.
         mesh: Where to shard it. By default it goes on one device.
-        thinking: The chat template's `enable_thinking`; by default the template's own.
+        thinking: The chat template's `enable_thinking`; by default the run's, or the template's own.
+        tool_syntax: As the config's `model.tool_syntax`; by default the run's, or `auto`.
     """
-    chat = None if thinking is None else Chat.load(description(name_or_folder), thinking)
-    path = storage.absolute(name_or_folder)
+    path, chat = storage.absolute(name_or_folder), None
+    keys = folder.read_config(path).model if folder.is_run(path) else ModelConfig()
+    asked = {"thinking": thinking, "tool_syntax": tool_syntax}
+    keys = presets.section(ModelConfig, {k: getattr(keys, k) if v is None else v for k, v in asked.items()})
+    if keys != ModelConfig():
+        chat = Chat.load(description(name_or_folder), keys.thinking, keys.tool_syntax)
     if not folder.is_run(path):
         if step != "best":
             raise UsageError(

@@ -138,7 +138,7 @@ class Run:
         else:
             room, learns = self.method.hint_tokens * hinted, self.config.skills.in_student_prompt
             self._samplers[key] = Sampler(
-                model, hint_tokens=room, train_on_hints=learns, **vars(self.config.rollout)
+                model, hint_tokens=room, train_on_hints=learns, **self.config.rollout.limits
             )
         try:
             yield self._samplers[key]
@@ -146,8 +146,9 @@ class Run:
             self._samplers[key].release()
 
     def demonstrate(self, tasks: Sequence[Task]) -> list[Episode]:
-        """The episodes of the environment's expert. They have no tokens yet."""
-        return self.envs.play([Job(task, group=number) for number, task in enumerate(tasks)], ExpertPolicy())
+        """The episodes of the environment's expert. They have no tokens yet, and only its own rewards."""
+        jobs = [Job(task, group=number) for number, task in enumerate(tasks)]
+        return self.envs.play(jobs, ExpertPolicy(), graded=False)
 
     def tokenize(self, episode: Episode, hint: str = "") -> Episode:
         """As `agent_rl.tokenize`, for the student."""

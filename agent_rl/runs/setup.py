@@ -78,7 +78,8 @@ def set_up(
         Stage(config.stage, config.steps, config.optimizer.learning_rate, method, warm_steps),
     ]
 
-    described = folder.path / "model" if resumed != START else describe(warm_start, stack)
+    wording = method if type(method).vocabulary is not Method.vocabulary else warm_start
+    described = folder.path / "model" if resumed != START else describe(wording, stack)
     run.chat = chat = Chat.load(
         described, False if config.decides else config.model.thinking, config.model.tool_syntax
     )
@@ -106,13 +107,13 @@ def set_up(
     return run, [stage for stage in stages if stage.steps], resumed
 
 
-def describe(warm_start: Method, stack: contextlib.ExitStack) -> epath.Path:
+def describe(method: Method, stack: contextlib.ExitStack) -> epath.Path:
     """The folder with the `config.json` and the tokenizer of a student that has not begun."""
-    keys = warm_start.config.model
+    keys = method.config.model
     if keys.name != SCRATCH:
         return models.description(keys.name)
     folder = epath.Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    scratch.describe(keys.scratch, *warm_start.vocabulary(), folder)
+    scratch.describe(keys.scratch, *method.vocabulary(), folder)
     return folder
 
 
@@ -146,7 +147,12 @@ def _warn_of_idle_keys(method: Method, display: Display) -> None:
     """Nobody knows what a user's method reads."""
     config = method.config
     ignored = getattr(method, "ignored", ()) if config.method in METHODS else ()
-    if idle := [key for key in steering.differences(presets.resolve({}), config) if key.startswith(ignored)]:
+    changed = steering.differences(presets.resolve({}), config)
+    idle = {key: value for key, (_, value) in changed.items() if key.startswith(ignored) and value != "none"}
+    for name in presets.preset_files() if idle else ():  # A preset also has keys for other methods.
+        shipped = presets.flatten(dataclasses.asdict(presets.resolve(name)))
+        idle = {key: value for key, value in idle.items() if value != shipped[key]}
+    if idle:
         display.warn("idle", f"With method={config.method}, setting {', '.join(idle)} has no effect.")
 
 

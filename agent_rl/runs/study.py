@@ -12,7 +12,7 @@ from agent_rl import hosts, runtime, seeds
 from agent_rl.analysis.comparison import compare, format_table
 from agent_rl.analysis.report import write_report
 from agent_rl.chat import Chat
-from agent_rl.config import METHODS, SCRATCH, Config, SkillsConfig, TeacherConfig
+from agent_rl.config import METHODS, SCRATCH, STEP_KEYS, Config, SkillsConfig, TeacherConfig
 from agent_rl.data import storage
 from agent_rl.data.runs import StoredRun
 from agent_rl.data.skills import read_skills
@@ -158,7 +158,7 @@ def shared_config(config: Config) -> Config:
         teacher=TeacherConfig(max_hint_tokens=config.teacher.max_hint_tokens),
         skills=SkillsConfig(writer="none", per=config.skills.per),
         endpoint=config.endpoint if config.env.reward else default.endpoint,  # A judge needs it.
-        **reset("rollout", "tasks", "group_size", "temperature", "refills", "skip_flat", "lag"),
+        **reset("rollout", *STEP_KEYS),
         **reset("optimizer", "learning_rate", "minibatches", "epochs"),
         **reset("eval", "every"),
     )

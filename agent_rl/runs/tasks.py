@@ -37,7 +37,7 @@ def open_environments(
     if keys.harness:
         env = Harness(env or plugins.load(keys.harness, "harness"))
     options: dict[str, Any] = {"isolation": keys.isolation, "timeout": keys.timeout, "reward": keys.reward}
-    envs = Environments(env or keys.name, keys.kwargs, **options, **vars(config.rollout))
+    envs = Environments(env or keys.name, keys.kwargs, **options, **config.rollout.limits)
     try:
         envs.sources = _sources(envs, env, keys, tasks)
         found, envs.tasks = _select(envs, keys, config.eval, splits)

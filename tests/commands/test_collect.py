@@ -100,7 +100,7 @@ TFDS = """
     import numpy as np
     import tensorflow_datasets as tfds
     from agent_rl.commands import main
-    from agent_rl.training import datasets
+    from agent_rl.data import datasets
     from tests import small
 
     def collect(out, *flags):

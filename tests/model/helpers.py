@@ -7,7 +7,9 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from agent_rl.learning.scoring import entry_logprobs
 from agent_rl.model import init_lora, load_pretrained
+from agent_rl.model.trees import tree_forward
 from tests.checkpoints import SMALL
 from tests.model.plain import plain_logprobs
 
@@ -46,3 +48,9 @@ def with_lora(model, trained=True):
 
 def assert_close(actual, expected, tolerance=1e-4):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def pack_logprobs(variables, pack, temperature, arch):
+    """The trainer's log-probability of each entry of a pack."""
+    hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, "float32", "full")
+    return entry_logprobs(hidden, variables, pack, temperature, arch, "float32")

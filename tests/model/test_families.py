@@ -16,7 +16,7 @@ from agent_rl.model import Architecture, experts, export, load_pretrained, locat
 from agent_rl.model.kinds import Attention, Kind, sections
 from agent_rl.model.weights import base_weights
 from tests.checkpoints import OTHER_FORMS, PATTERNED, reference_logprobs, reference_model, torch_logprobs
-from tests.model.helpers import assert_close, edit_tensors, with_lora
+from tests.model.helpers import assert_close, edit_tensors, pack_logprobs, with_lora
 
 IDS = np.random.default_rng(0).integers(96, size=150)
 slow = pytest.mark.slow
@@ -134,7 +134,7 @@ def test_a_packed_trees_loss_and_gradient_are_those_of_one_episode_at_a_time(fam
     assert packed.tokens == len(distinct) or scoring.batch_rows(model.mesh) > 1
 
     def loss(variables, pack):
-        logp = scoring.pack_logprobs(variables, pack, 0.7, model.architecture, "float32", "full")
+        logp = pack_logprobs(variables, pack, 0.7, model.architecture)
         return -(logp * (packed.origins >= 0)).sum()
 
     with jax.set_mesh(model.mesh):

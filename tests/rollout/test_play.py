@@ -37,7 +37,7 @@ def play(*scripts, env=Scripted, **changes):
         timeout=config.env.timeout,
         reward=config.env.reward,
         isolation=config.env.isolation,
-        **vars(config.rollout),
+        **config.rollout.limits,
     )
     jobs = [Job(Task(f"t{n}", {"steps": steps}), group=n) for n, steps in enumerate(scripts)]
     try:

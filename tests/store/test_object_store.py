@@ -96,7 +96,8 @@ REFUSALS = """
 import json, sys
 import jax.numpy as jnp
 from agent_rl.errors import UsageError
-from agent_rl.store import locks, storage
+from agent_rl.data import storage
+from agent_rl.runs.store import locks
 from agent_rl.runs.store.checkpoints import Checkpoints, CheckpointId
 from agent_rl.runs.store.folder import RunFolder
 from tests import small

@@ -208,3 +208,59 @@ def test_a_skipped_warm_start_shifts_no_curve_and_a_presets_arguments_stay_behin
         small.config(method="grpo", steps=1, warm_start__steps=5, env__kwargs=kwargs), tmp_path, NoExpert
     )
     assert kwargs and [step for step, _ in steps] == [1]
+
+
+class Counting(methods.Sft):
+    count = 0
+
+    def collect(self, step):
+        self.count += 1
+        self.run.log(count=self.count)
+        return super().collect(step)
+
+    def state(self):
+        return {"count": self.count}
+
+    def restore(self, state):
+        self.count = state["count"]
+
+
+def test_a_state_outlasts_a_stop_at_the_end_of_the_warm_start(tmp_path):
+    for steps in (0, 2):
+        config = small.config(method=f"{__name__}:Counting", warm_start__steps=2, steps=steps)
+        agent_rl.train(config, tmp_path)
+    assert [row["count"] for row in small.rows(tmp_path)] == [1, 2, 3, 4]
+
+
+class Wordy(methods.Grpo):
+    def vocabulary(self):
+        return ["train again"], ["xylophone"]
+
+
+asked = []
+
+
+def counted_reward(episode):
+    asked.append(episode.temperature)
+    return episode.completion
+
+
+def test_a_run_uses_its_methods_words_keeps_its_syntax_and_grades_no_demonstration(tmp_path):
+    keys = {"warm_start__steps": 1, "steps": 0, "env__reward": f"{__name__}:counted_reward"}
+    agent_rl.train(small.config(method=f"{__name__}:Wordy", model__tool_syntax="json_list", **keys), tmp_path)
+    stored, plain = (agent_rl.load_model(tmp_path, tool_syntax=syntax).chat for syntax in (None, "auto"))
+    tools, opening = [{"type": "function", "function": {"name": "f"}}], [{"role": "user", "content": "Go"}]
+    assert stored.transcript(tools).prompt(opening) != plain.transcript(tools).prompt(opening)
+    assert len(stored.encode_text("xylophone")) == 1 and not asked
+
+
+def test_what_is_no_limit_of_an_episode_is_refused():
+    with pytest.raises(UsageError, match="temperature is no limit"):
+        agent_rl.Environments(small.Letters, temperature=0.1)
+
+
+def test_rewards_that_differ_by_rounding_are_flat():
+    group = [
+        agent_rl.Episode(agent_rl.Task("t"), turns=[agent_rl.Turn()], reward=r) for r in (0.3, 0.1 + 0.2)
+    ]
+    assert methods.Grpo(small.config(method="grpo")).is_flat(group)

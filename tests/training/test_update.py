@@ -9,11 +9,12 @@ import pytest
 import agent_rl
 from agent_rl import UsageError
 from agent_rl.config import OptimizerConfig
-from agent_rl.learning import logits, packing, programs, scoring, update
+from agent_rl.learning import logits, packing, programs, update
 from agent_rl.losses import LossWeights, Mixture, Tokens
 from agent_rl.runs.contract import load_method
 from agent_rl.runs.optimizer import adamw, learning_rate
 from tests import small
+from tests.model.helpers import pack_logprobs
 from tests.model.plain import plain_logprobs
 from tests.training.trees import ARCH, mesh_of, plain_rows, random_episodes, random_model
 
@@ -156,7 +157,7 @@ def test_a_long_rows_gradient_has_no_tokens_by_tokens_array():
     tokens, model = 16384, random_model()
 
     def total(variables, pack):
-        return scoring.pack_logprobs(variables, pack, jnp.float32(1), ARCH, "float32", "full").sum()
+        return pack_logprobs(variables, pack, jnp.float32(1), ARCH).sum()
 
     with jax.set_mesh(model.mesh):
         compiled = jax.jit(jax.grad(total)).lower(model.variables, packing.empty_pack(1, tokens)).compile()

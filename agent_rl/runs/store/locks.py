@@ -24,7 +24,7 @@ class DiskLock:
     """The operating system releases it when its process dies."""
 
     def __init__(self, folder: epath.Path):
-        self._folder, self._lock = folder, filelock.FileLock(os.fspath(folder / ".lock"))
+        self._folder, self._lock = folder, filelock.FileLock(os.fspath(folder / ".lock"), thread_local=False)
 
     def hold(self) -> None:
         """Takes the lock, unless this object has it."""
