@@ -28,6 +28,12 @@ _SHAPE = {
 }
 _STOP_IDS = range(0, 49152, 16)
 """A random model then ends a reply after 16 tokens on average."""
+_SCHEDULES = {
+    "answer_delay=0": ("rollout.answer_delay=0",),
+    "default": (),
+    "lag=1": ("rollout.lag=1", "steps=3"),  # The last step would have nothing to play.
+    "lockstep=false": ("rollout.lockstep=false",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +54,8 @@ def _cases() -> dict[str, dict[str, Case]]:
 
     return {
         "ragged": {
-            f"lockstep={on}": Case(ragged, ("rollout.concurrency=32", f"rollout.lockstep={on}"), True, True)
-            for on in ("true", "false")
+            name: Case(ragged, ("rollout.concurrency=32", *settings), True, True)
+            for name, settings in _SCHEDULES.items()
         },
         "long": {"30 turns": Case(long, ("optimizer.pack_tokens=16384",), True)},
         "growth": {
@@ -86,7 +92,13 @@ def measure(kind: str, name: str) -> list[str]:
     result = processes.run(name, sys.executable, "shapes", [kind, f"--case={name}"])
     step, waiting = result.median("time/step"), result.median("time/environments")
     device = result.median("time/sampling", "time/teacher", "time/update")
-    times = (result.median("rollout") - waiting, waiting, result.median("update"), step)
+    times = (
+        result.median("time/sampling"),
+        result.median("time/host"),
+        waiting,
+        result.median("update"),
+        step,
+    )
     return [
         name,
         f"{result.median('tokens'):,.0f}",
@@ -111,7 +123,18 @@ def main() -> None:
         return ours.run(case.work, overrides, pace if case.uneven_episodes else None, stop_ids)
     write_model()
     for kind in flags.kinds:
-        header = [kind, "Tokens", "Sampling", "Waiting", "Update", "Step", "Useful", "Device", "Peak GB"]
+        header = [
+            kind,
+            "Tokens",
+            "Sampling",
+            "Host",
+            "Waiting",
+            "Update",
+            "Step",
+            "Useful",
+            "Device",
+            "Peak GB",
+        ]
         processes.print_table(header, [measure(kind, name) for name in cases[kind]])
         print(flush=True)
 
