@@ -63,7 +63,11 @@ class Grpo(Method):
     def start(self) -> None:
         config = self.config
         updates = config.optimizer.minibatches * config.optimizer.epochs
-        if config.grpo.objective != "clip" and updates == 1 and not config.teacher.acts:
+        if (
+            config.grpo.objective != "clip"
+            and updates == 1
+            and not (config.teacher.acts or config.rollout.lag)
+        ):
             self.run.warn(
                 f"With one update a step, grpo.objective={config.grpo.objective} has the gradient of clip. "
                 "Raise optimizer.minibatches or optimizer.epochs to make them differ."
@@ -123,7 +127,8 @@ class Grpo(Method):
         return bool(episode.turns) and not episode.failed and not is_masked
 
     def is_flat(self, group: Sequence[Episode]) -> bool:
-        return len({episode.reward for episode in group if self.has_outcome(episode)}) < 2
+        rewards = [episode.reward for episode in group if self.has_outcome(episode)]
+        return not (rewards and advantages.centered(rewards).any())
 
     def _penalised(self, batch: Batch, function: Callable) -> np.ndarray:
         """Each turn has its episode's reward, less its penalty, and is compared with all of its group's."""

@@ -9,11 +9,13 @@ ON_POLICY = (
     "losses",
     "rollout.refills",
     "rollout.skip_flat",
+    "rollout.lag",
     "optimizer.minibatches",
     "optimizer.epochs",
 )
 TEACHING = tuple(
-    f"teacher.{key}" for key in ("weight", "term", "model", "top_k", "sync_every", "decay", "acts")
+    f"teacher.{key}"
+    for key in ("weight", "term", "model", "top_k", "sync_every", "decay", "acts", "probe_every")
 )
 SKILLS = tuple(f"skills.{key}" for key in vars(SkillsConfig()) if key not in ("per", "lift_window"))
 

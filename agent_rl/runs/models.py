@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from agent_rl import hosts, runtime
+from agent_rl import hosts, presets, runtime
 from agent_rl.chat import Chat
-from agent_rl.config import SCRATCH, Config
+from agent_rl.config import SCRATCH, Config, ModelConfig
 from agent_rl.data import storage
 from agent_rl.errors import UsageError, unknown
 from agent_rl.learning import state
@@ -41,6 +43,22 @@ def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
     """A mesh of all devices, as the config's `mesh` keys describe one. It first joins the other hosts."""
     runtime.start()
     return sharding.make_mesh(data, fsdp, tensor)
+
+
+def training_mesh(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
+    """The config's mesh, of all devices but the last `rollout.devices` of each host."""
+    devices, apart, keys = jax.devices() if devices is None else devices, config.rollout.devices, config.mesh
+    if apart:
+        by_host = [[d for d in devices if d.process_index == at] for at in {d.process_index for d in devices}]
+        if config.decides:
+            raise UsageError("A decision model plays on the devices that train it. Unset rollout.devices.")
+        if apart >= (fewest := min(map(len, by_host))):
+            raise UsageError(f"rollout.devices={apart} leaves none of a host's {fewest} to train. Lower it.")
+        devices = [device for own in by_host for device in own[:-apart]]
+    mesh = sharding.make_mesh(keys.data, keys.fsdp, keys.tensor, devices)
+    if apart % mesh.shape["tensor"]:
+        raise UsageError(f"rollout.devices must be a multiple of mesh.tensor, {mesh.shape['tensor']}.")
+    return mesh
 
 
 def compute_dtype(config: Config) -> str:
@@ -107,6 +125,7 @@ def load_model(
     step: str | int = "best",
     mesh: Mesh | None = None,
     thinking: bool | None = None,
+    tool_syntax: str | None = None,
 ) -> Model:
     """Loads a Hugging Face model or a run, with its matrices and products in `dtype`.
 
@@ -117,10 +136,15 @@ def load_model(
         dtype: `float32` or `bfloat16`.
         step: Of a run's last stage: `best`, `last`, or the number of a kept checkpoint.
         mesh: Where to shard it. By default it goes on one device.
-        thinking: The chat template's `enable_thinking`; by default the template's own.
+        thinking: The chat template's `enable_thinking`; by default the run's, or the template's own.
+        tool_syntax: As the config's `model.tool_syntax`; by default the run's, or `auto`.
     """
-    chat = None if thinking is None else Chat.load(description(name_or_folder), thinking)
-    path = storage.absolute(name_or_folder)
+    path, chat = storage.absolute(name_or_folder), None
+    keys = folder.read_config(path).model if folder.is_run(path) else ModelConfig()
+    asked = {"thinking": thinking, "tool_syntax": tool_syntax}
+    keys = presets.section(ModelConfig, {k: getattr(keys, k) if v is None else v for k, v in asked.items()})
+    if keys != ModelConfig():
+        chat = Chat.load(description(name_or_folder), keys.thinking, keys.tool_syntax)
     if not folder.is_run(path):
         if step != "best":
             raise UsageError(
