@@ -202,7 +202,9 @@ FAR = {
     "parity": made_up(each=when("loop.index0 % 2 and m.role == 'tool'")),
     "a cycle": made_up(each=when("m.role == 'tool'", "{{ loop.cycle('a', 'b', 'c') }}")),
     "a cycler": made_up("{% set c = cycler('a', 'b', 'c') %}", when("m.role == 'tool'", "{{ c.next() }}")),
-    "an iterator": made_up("{% set once = 'ab' | map('upper') %}", when("m.role == 'tool'", "{{ once | join }}")),
+    "an iterator": made_up(
+        "{% set once = 'ab' | map('upper') %}", when("m.role == 'tool'", "{{ once | join }}")
+    ),
     "recent messages": made_up(each=when("loop.revindex > 9")),
     "a window": made_up(over="messages[-9:]"),
     "a counter": made_up("{% set ns = namespace(n=0) %}", "{% set ns.n = ns.n + 1 %}" + when("ns.n > 15")),
@@ -223,7 +225,10 @@ FAR = {
     ),
     "the last result": made_up(scan(when("m.role == 'tool'", NOTE)), OLD_MAGIC),
     "the last user message but one": made_up(
-        scan(when("m.role == 'user'", "{% set ns.at = ns.next %}{% set ns.next = loop.index0 %}"), fields="at=0, next=0"),
+        scan(
+            when("m.role == 'user'", "{% set ns.at = ns.next %}{% set ns.next = loop.index0 %}"),
+            fields="at=0, next=0",
+        ),
         OLD_MAGIC,
     ),
     "the same by flags": made_up(
@@ -239,13 +244,16 @@ FAR = {
     "a head that reads the last message": made_up(when("messages[-1].role == 'tool'")),
     "an index that wraps around": made_up(each=when("messages[loop.index0 - 1].role == 'tool'")),
     "repeats": made_up(
-        each="{% for other in messages %}" + when("m.role == 'tool' and other.content == m.content") + "{% endfor %}"
+        each="{% for other in messages %}"
+        + when("m.role == 'tool' and other.content == m.content")
+        + "{% endfor %}"
     ),
     "two loops": made_up("{% for m in messages %}" + when("m.role == 'tool'") + "{% endfor %}"),
     "a filtered loop": made_up(
-        each="{{ loop.previtem.content if loop.previtem }}", over="messages if 'x' not in m.content and not m.tool_calls"
+        each="{{ loop.previtem.content if loop.previtem }}",
+        over="messages if 'x' not in m.content and not m.tool_calls",
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", [*LOCAL, *FAR])
