@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
-from agent_rl.sampling.cache import Blocks, Reader, Table
 from agent_rl.sampling.pages import Context
 from agent_rl.sampling.programs import Chunk, Rows
 from agent_rl.sampling.states import SCRATCH_STATE
+from agent_rl.sampling.tables import Blocks, Reader, Table
 
-SHORT_BLOCK, _LONG_BLOCK = 16, 128
+SHORT_BLOCK, LONG_BLOCK = 16, 128
 _SIBLINGS = 8
 """Rows that read their common pages together."""
 
@@ -70,12 +70,24 @@ def empty_rows(replicas: int, count: int, steps: int, entries: int) -> Rows:
     return Rows(token, position, budget, temperature, slots, uniforms, shared, own, states)  # type: ignore
 
 
-def next_chunk(queues: Sequence[collections.deque[Span]], sizes: Sequence[int], entries: int) -> Chunk:
-    """Takes the next tokens off each replica's queue. They stay in order: later spans read earlier ones."""
+def chunk_shape(
+    queues: Sequence[collections.deque[Span]], sizes: Sequence[int], on_cpu: bool
+) -> tuple[int, int]:
+    """The tokens of the next chunk, and of each of its blocks. Every block reads its whole context.
+
+    A CPU pays for each query of padding, and an accelerator far more for each reading.
+    """
     waiting = max(sum(map(len, queue)) for queue in queues)
     size = next((size for size in sizes[:0:-1] if 4 * waiting >= 3 * size), sizes[0])
-    long = size > _LONG_BLOCK and all(len(queue[0]) >= size for queue in queues if queue)
-    block = _LONG_BLOCK if long else SHORT_BLOCK
+    if on_cpu:
+        long = size > LONG_BLOCK and all(len(queue[0]) >= size for queue in queues if queue)
+    else:
+        long = 2 * waiting >= LONG_BLOCK * max(map(len, queues))
+    return size, LONG_BLOCK if long else SHORT_BLOCK
+
+
+def next_chunk(queues: Sequence[collections.deque[Span]], size: int, block: int, entries: int) -> Chunk:
+    """Takes the next tokens off each replica's queue. They stay in order: later spans read earlier ones."""
     chunk = empty_chunk(len(queues), size, block, entries)
     table, blocks = chunk.reader
     assert blocks

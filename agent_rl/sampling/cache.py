@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import BATCH, Architecture, RunningSoftmax, device_kind, product, storage_dtype
+from agent_rl.model import BATCH, Architecture, RunningSoftmax, storage_dtype
 from agent_rl.model.kinds import Attention, DeltaNet
 from agent_rl.model.sharding import repeat_heads
-
-PAGES_PER_READ = 4
-"""Attention reads this many pages at a time, and stops after the last that is filled."""
+from agent_rl.sampling.kernels import plain
+from agent_rl.sampling.kernels.choice import HEAD_DIMS
+from agent_rl.sampling.kernels.common import Kernel, Reading
+from agent_rl.sampling.tables import Places, Reader
 
 Cache = dict[str, tuple[Array, Array]]
 """Keys and values for each shape of head: [devices × layers × pages × a device's heads, page size, dim].
@@ -28,54 +29,10 @@ STATES = "states"
 
 CACHE = P((*BATCH, "tensor"))
 _HEADS = P(BATCH, None, "tensor")
-_FAR = 2**30
-_CPU_QUERIES = 256
 
 
-class Table(NamedTuple):
-    """The pages that each block of queries reads, in order. Unused entries have a count of 0."""
-
-    pages: Int[Array, "replicas blocks entries"]
-    counts: Int[Array, "replicas blocks entries"]
-    first: Int[Array, "replicas blocks"]
-    """The position of the first of their tokens."""
-
-
-class Blocks(NamedTuple):
-    """Tokens of several episodes, gathered into blocks whose tokens read the same pages."""
-
-    tokens: Int[Array, "replicas blocks queries"]
-    places: Int[Array, "replicas tokens"]
-    """Each token's index in the flattened blocks."""
-
-
-class _Places(NamedTuple):
-    """The positions of each block's queries and keys, and how many reads reach all that it can see."""
-
-    queries: Int[Array, "*replicas blocks queries"]
-    keys: Int[Array, "*replicas blocks keys"]
-    reads: Int[Array, "*replicas blocks"]
-
-
-class Reader(NamedTuple):
-    """Some of the keys of every token. Without `blocks`, each token is a block of its own."""
-
-    table: Table
-    blocks: Blocks | None
-
-    def into_blocks(self, x: Array) -> Array:
-        return x[:, None] if self.blocks is None else x[self.blocks.tokens]
-
-    def out_of_blocks(self, x: Array) -> Array:
-        return x[:, 0] if self.blocks is None else x.reshape(-1, *x.shape[2:])[self.blocks.places]
-
-    def places(self, positions: Int[Array, "replicas tokens"], size: int) -> _Places:
-        """Worked out once for all layers. Inside them, it would also keep a CPU from vectorising softmax."""
-        queries, counts = jax.vmap(Reader.into_blocks)(self, positions), self.table.counts
-        starts, offsets = self.table.first[..., None] + jnp.cumsum(counts, axis=-1) - counts, jnp.arange(size)
-        keys = jnp.where(offsets < counts[..., None], starts[..., None] + offsets, _FAR)
-        filled = jnp.sum((counts > 0) & (starts <= queries.max(axis=-1, keepdims=True)), axis=-1)
-        return _Places(queries, keys.reshape(*counts.shape[:-1], -1), -(-filled // PAGES_PER_READ))
+def cache_name(mixer: Attention) -> str:
+    return f"{mixer.kv_heads}x{mixer.head_dim}"
 
 
 def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, states: int, dtype: str) -> Any:
@@ -93,7 +50,7 @@ def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, states
         else:
             heads = math.lcm(mixer.kv_heads, tensor) // tensor
             keys = array(layers * pages * heads, size, mixer.head_dim, dtype=storage_dtype(dtype, mesh))
-            cache[f"{mixer.kv_heads}x{mixer.head_dim}"] = (keys, keys)
+            cache[cache_name(mixer)] = (keys, keys)
     return cache
 
 
@@ -103,10 +60,12 @@ def paged_attention(
     positions: Int[Array, "replicas tokens"],
     slots: Int[Array, "replicas tokens"],
     readers: Sequence[Reader],
+    kernel: Kernel | None = None,
 ) -> Callable[..., tuple[Array, Cache]]:
     """The decoder's `attend`: writes each token's key and value to its slot, then reads through `readers`."""
     sizes = {keys.shape[-2] for name, (keys, _) in cache.items() if name != STATES}
-    places = [reader.places(positions, size) for reader in readers for size in sizes]
+    windows = sorted(set(arch.windows))
+    places = [reader.places(positions, size, windows) for reader in readers for size in sizes]
 
     def on_device(layers: int, cache: tuple, sharded: tuple, layer: Array, window: Array) -> tuple:
         (q, k, v), (slots, readers, places) = jax.tree.map(lambda x: x[0], sharded)
@@ -122,19 +81,20 @@ def paged_attention(
             .reshape(stored.shape)
             for stored, new in zip(cache, (k, v), strict=True)
         )
-        softmax = RunningSoftmax.empty(q.shape)
+        softmax, read = RunningSoftmax.empty(q.shape), kernel if kernel and dim in HEAD_DIMS else plain.read
         for reader, place in zip(readers, places, strict=True):
             queries, blocked = jax.tree.map(reader.into_blocks, (q, softmax))
-            pages = (first + reader.table.pages)[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
-            blocked = _read(queries, blocked, (keys, values), pages, place, window)
+            place = place._replace(begin=place.begin[:, sum(window > one for one in windows[:-1])])
+            blocked = _read(read, queries, blocked, kv_heads, place, (keys, values), first, window)
             softmax = jax.tree.map(reader.out_of_blocks, blocked)
         return softmax.result().astype(q.dtype)[None], (keys, values)
 
     def attend(
         q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Cache
     ) -> tuple[Array, Cache]:
-        name, specs = "{}x{}".format(*k.shape[2:]), (CACHE, (_HEADS, P(BATCH)), P(), P())
-        run = functools.partial(on_device, arch.caches[Attention(k.shape[2], k.shape[3])])
+        mixer = Attention(k.shape[2], k.shape[3])
+        name, specs = cache_name(mixer), (CACHE, (_HEADS, P(BATCH)), P(), P())
+        run = functools.partial(on_device, arch.caches[mixer])
         mapped = jax.shard_map(run, in_specs=specs, out_specs=(_HEADS, CACHE), check_vma=False)
         inputs = (q, repeat_heads(k), repeat_heads(v))
         out, stored = mapped(cache[name], (inputs, (slots, readers, places)), layer, window)
@@ -144,17 +104,18 @@ def paged_attention(
 
 
 def _read(
+    kernel: Kernel,
     q: Float[Array, "blocks queries heads dim"],
     softmax: RunningSoftmax,
+    kv_heads: int,
+    places: Places,
     cache: tuple[Array, Array],
-    pages: Int[Array, "blocks kv_heads entries"],
-    places: _Places,
+    first: Array,
     window: Array,
 ) -> RunningSoftmax:
-    """`softmax` with the keys of each block's `pages` too."""
-    blocks, queries, heads, dim = q.shape
-    kv_heads, size = pages.shape[1], cache[0].shape[1]
-    group, together = heads // kv_heads, _blocks_together(blocks, queries)
+    """`softmax` with the keys of each block's pages too. Query heads that share keys read them together."""
+    blocks, queries, heads, _ = q.shape
+    group = heads // kv_heads
 
     def by_key_head(x: Array) -> Array:
         x = x.reshape(blocks, queries, kv_heads, group, -1).swapaxes(1, 2)
@@ -164,33 +125,6 @@ def _read(
         x = x.reshape(blocks, kv_heads, queries, group, -1).swapaxes(1, 2)
         return x.reshape(blocks, queries, heads, -1)
 
-    def read(inputs: tuple) -> RunningSoftmax:
-        (q, softmax), pages, places = inputs
-        positions = jnp.repeat(places.queries, group, axis=1)[:, None, :, None]
-
-        def step(index: Array, softmax: RunningSoftmax) -> RunningSoftmax:
-            page, key_positions = (
-                jax.lax.dynamic_slice_in_dim(x, index * count, count, axis=-1)
-                for x, count in ((pages, PAGES_PER_READ), (places.keys, PAGES_PER_READ * size))
-            )
-            k, v = (
-                stored.at[page].get(mode="promise_in_bounds").view(q.dtype).reshape(*page.shape[:2], -1, dim)
-                for stored in cache
-            )
-            distance = positions - key_positions[:, None, None]
-            visible = (distance >= 0) & (distance < window)
-            return softmax.add(jnp.where(visible, product("bhqd,bhkd->bhqk", q, k), -jnp.inf), v)
-
-        return jax.lax.fori_loop(0, places.reads.max(), step, softmax)
-
-    inputs = (jax.tree.map(by_key_head, (q, softmax)), pages, places)
-    batches = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), inputs)
-    return jax.tree.map(by_query, jax.lax.map(read, batches))
-
-
-def _blocks_together(blocks: int, queries: int) -> int:
-    """An accelerator wants few, large steps. A CPU gains more by skipping the blocks that are padding."""
-    if device_kind(jax.sharding.get_abstract_mesh()) != "cpu":
-        return blocks
-    most = max(1, min(blocks // 2, _CPU_QUERIES // queries))
-    return max(count for count in range(1, most + 1) if blocks % count == 0)
+    places = places._replace(queries=jnp.repeat(places.queries, group, axis=1))
+    reading = Reading(by_key_head(q), *cache, places, first, window, queries)
+    return jax.tree.map(by_query, kernel(reading, jax.tree.map(by_key_head, softmax)))

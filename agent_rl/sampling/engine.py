@@ -19,17 +19,22 @@ from jax.sharding import PartitionSpec as P
 
 from agent_rl.errors import UsageError
 from agent_rl.model import BATCH, Architecture
-from agent_rl.sampling import batches, memory, programs
-from agent_rl.sampling.cache import PAGES_PER_READ, abstract_cache
+from agent_rl.sampling import batches, memory, programs, trial
+from agent_rl.sampling.admission import Admission
+from agent_rl.sampling.cache import abstract_cache
+from agent_rl.sampling.kernels import choice
 from agent_rl.sampling.pages import Pages
 from agent_rl.sampling.requests import Request, Sample, SampleFuture
 from agent_rl.sampling.states import FEWEST_STATES, STATES_PER_EPISODE, States
+from agent_rl.sampling.tables import PAGES_PER_READ
 from agent_rl.sampling.weights import sampling_copy
 
 DECODE_STEPS = 32
 """Tokens that one device call may sample. Stop strings are looked for between calls, so they get fewer."""
 _STEPS_WITH_STOP_STRINGS = 8
 _FEWEST_ROWS = 8
+_PATIENCE = 16
+"""Calls of `advance` that may pass with nothing to do before a paused request goes ahead of older episodes."""
 
 
 class Engine:
@@ -49,9 +54,11 @@ class Engine:
         self.stop_ids = tuple(sorted(stop_ids))
         self.mesh, self.concurrency = mesh, concurrency
         self.replicas = mesh.size // mesh.shape["tensor"]
-        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        on_cpu = self._on_cpu
+        self.kernel = choice.choose(mesh.devices.flat[0], dtype)
+        """What attends over the cache, or None for the plain path. `playing` gives it a trial first."""
         self.chunk_sizes = (64, 256, 1024) if on_cpu else (256, 2048)
-        self.page_size = 16 if max_tokens <= 1024 else 64 if on_cpu else 128
+        self.page_size = choice.PAGE_SIZE if not on_cpu else 16 if max_tokens <= 1024 else 64
         per_context = -(-max_tokens // self.page_size)
         self.table_entries = -(-2 * per_context // PAGES_PER_READ) * PAGES_PER_READ
         if cache_tokens is not None and cache_tokens < max_tokens:
@@ -65,6 +72,15 @@ class Engine:
         """The same with padding."""
         self._cache: Any
         self.unload()
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @property
+    def static(self) -> dict[str, Any]:
+        """The static arguments that both device programs take."""
+        return {"arch": self.arch, "dtype": self.dtype, "kernel": self.kernel}
 
     def size_cache(self, free: int | None) -> None:
         """Sets the cache's sizes and its shape for devices with `free` bytes each, or None for a CPU."""
@@ -96,6 +112,8 @@ class Engine:
     @contextlib.contextmanager
     def playing(self) -> Iterator["Engine"]:
         """Begins with an empty cache, so that nothing depends on what was sampled before."""
+        if self.kernel and not trial.passes(self.kernel, self.arch, self.mesh, self.dtype, self.page_size):
+            self.kernel = None
         self.size_cache(memory.free_bytes(self.mesh.devices.flat[0]))
         self._forget()
         self._cache = jax.tree.map(lambda like: _zeros(like)(), self.cache_shape)
@@ -125,30 +143,28 @@ class Engine:
                 f"{len(request.ids)} + {request.max_tokens} tokens do not fit a context of {self.max_tokens}."
             )
         future = SampleFuture()
-        self._waiting.append((request, future))
+        replica = request.group % self.replicas
+        self._waiting[replica].append((request, future, np.asarray(request.ids[:-1], np.int32)))
+        self._admissions[replica].begin_turn(request.episode, len(request.ids) - 1, request.max_tokens)
         return future
 
     def release(self, episode: int) -> None:
-        for pages in self._pages:
-            pages.release(episode)
-        for states in self._states:
-            states.release(episode)
+        for account in (*self._pages, *self._states, *self._admissions):
+            account.release(episode)
 
     def advance(self) -> None:
-        """Admits the requests that fit, and decodes until about half of the replies are complete."""
-        with jax.set_mesh(self.mesh):
-            queues, routed = self._admit(), []
-            while any(queues):
-                chunk = batches.next_chunk(queues, self.chunk_sizes, self.table_entries)
-                self.computed_slots += chunk.tokens.size
-                self._cache, routes = programs.prefill(
-                    self._variables, self._cache, self._put(chunk), arch=self.arch, dtype=self.dtype
-                )
-                routed += [] if routes is None else [(chunk.slots, routes)]
-            for slots, routes in routed:
-                self._routes[np.arange(self.replicas)[:, None], slots] = routes
-            if any(self._running):
-                self._decode()
+        """Admits the requests that fit, and decodes until a share of the replies are complete."""
+        queues, routed = self._admit(), []
+        while any(queues):
+            shape = batches.chunk_shape(queues, self.chunk_sizes, self._on_cpu)
+            chunk = batches.next_chunk(queues, *shape, self.table_entries)
+            self.computed_slots += chunk.tokens.size
+            routes = self._run_prefill(chunk)
+            routed += [] if routes is None else [(chunk.slots, routes)]
+        for slots, routes in routed:
+            self._routes[np.arange(self.replicas)[:, None], slots] = routes
+        if any(self._running):
+            self._decode()
 
     def _forget(self) -> None:
         self._pages = self._new_pages()
@@ -156,32 +172,63 @@ class Engine:
         if experts := self.arch.experts:  # By the slot of each token's key.
             slots = (self.replicas, self._page_count * self.page_size)
             self._routes = np.zeros((*slots, self.arch.routed_layers, experts.active), experts.index_type)
-        self._waiting: list[tuple[Request, SampleFuture]] = []
+        self._admissions = [Admission(pages, self.max_tokens) for pages in self._pages]
+        self._idle_calls = 0
+        self._waiting: list[list[tuple[Request, SampleFuture, np.ndarray]]] = [[] for _ in self._pages]
         self._running: list[list[tuple[Request, SampleFuture, batches.Row]]] = [[] for _ in self._pages]
 
     def _new_pages(self) -> list[Pages]:
         return [Pages(self._page_count, self.page_size, self.table_entries) for _ in range(self.replicas)]
 
+    def _run_prefill(self, chunk: programs.Chunk) -> programs.Routes:
+        with jax.set_mesh(self.mesh):
+            self._cache, routes = programs.prefill(
+                self._variables, self._cache, self._put(chunk), **self.static
+            )
+        return routes
+
+    def _run_decode(self, rows: programs.Rows, enough: int) -> Sequence[Any]:
+        with jax.set_mesh(self.mesh):
+            self._cache, *results = programs.decode(
+                self._variables,
+                self._cache,
+                self._put(rows),
+                np.int32(enough),
+                **self.static,
+                stop_ids=self.stop_ids,
+            )
+        return jax.device_get(results)
+
     def _put(self, arrays: Any) -> Any:
         return jax.device_put(arrays, NamedSharding(self.mesh, P(BATCH)))
 
     def _admit(self) -> list[collections.deque[batches.Span]]:
-        new: list[list[tuple[Request, batches.Row, int]]] = [[] for _ in self._pages]
-        waiting, self._waiting = sorted(self._waiting, key=lambda item: item[0].episode), []
-        full = set()
-        for request, future in waiting:
-            replica = request.group % self.replicas
-            pages, ids = self._pages[replica], np.asarray(request.ids[:-1], np.int32)
-            # The oldest request may displace others only when nothing else runs, so episodes that do not
-            # all fit go through in turn and do not keep evicting each other.
-            skipped = replica in full and not pages.holds(request.episode)
-            if self._states and len(self._running[replica]) == self._states[replica].most_replies:
-                skipped = True
-            idle = not self._running[replica]
-            admitted = None if skipped else pages.admit(request.episode, ids, request.max_tokens, idle)
+        overdue = self._idle_calls >= _PATIENCE
+        queues = [
+            collections.deque(self._spans(replica, self._start_rows(replica, overdue)))
+            for replica in range(self.replicas)
+        ]
+        self._idle_calls = 0 if any(self._running) else self._idle_calls + 1
+        self.computed_tokens += sum(len(span) for queue in queues for span in queue)
+        return queues
+
+    def _start_rows(self, replica: int, overdue: bool) -> list[tuple[Request, batches.Row, int]]:
+        """Starts the replies that may begin, oldest first. Each comes with its number of cached ids."""
+        pages, admission, running = self._pages[replica], self._admissions[replica], self._running[replica]
+        waiting = sorted(self._waiting[replica], key=lambda item: item[0].episode)
+        paused = admission.paused({request.episode: ids for request, _, ids in waiting}) if waiting else []
+        episodes, barred, started, self._waiting[replica] = admission.episodes, set(paused), [], []
+        for request, future, ids in waiting:
+            if not running and (overdue or request.episode in episodes[:1]):
+                admitted = pages.admit(request.episode, ids, request.max_tokens, episodes[::-1], alone=True)
+            elif request.episode in barred or (
+                self._states and len(running) == self._states[replica].most_replies
+            ):
+                admitted = None
+            else:
+                admitted = pages.admit(request.episode, ids, request.max_tokens, paused)
             if admitted is None:
-                full.add(replica)
-                self._waiting.append((request, future))
+                self._waiting[replica].append((request, future, ids))
                 continue
             context, cached = admitted
             uniforms = np.random.default_rng(request.seed).random((request.max_tokens, 2), np.float32)
@@ -194,11 +241,9 @@ class Engine:
                 [request.ids[-1]],
                 request.cutoffs,
             )
-            self._running[replica].append((request, future, row))
-            new[replica].append((request, row, cached))
-        queues = [collections.deque(self._spans(replica, admitted)) for replica, admitted in enumerate(new)]
-        self.computed_tokens += sum(len(span) for queue in queues for span in queue)
-        return queues
+            running.append((request, future, row))
+            started.append((request, row, cached))
+        return started
 
     def _spans(
         self, replica: int, admitted: list[tuple[Request, batches.Row, int]]
@@ -216,22 +261,15 @@ class Engine:
             yield from (batches.Span(row.context, row.slots, *stretch) for stretch in stretches)
 
     def _decode(self) -> None:
-        count = decode_rows(max(map(len, self._running)))
+        replies = max(map(len, self._running))
+        count = decode_rows(replies, self._on_cpu)
         watching = any(request.stopped for running in self._running for request, _, _ in running)
         members = [[row for _, _, row in running] for running in self._running]
         steps = _STEPS_WITH_STOP_STRINGS if watching else DECODE_STEPS
-        rows = self._put(batches.next_rows(members, count, steps, self.table_entries))
-        enough = np.int32(count // 2 if count > _FEWEST_ROWS else 0)
-        self._cache, *results = programs.decode(
-            self._variables,
-            self._cache,
-            rows,
-            enough,
-            arch=self.arch,
-            dtype=self.dtype,
-            stop_ids=self.stop_ids,
-        )
-        tokens, logprobs, routes = jax.device_get(results)
+        rows = batches.next_rows(members, count, steps, self.table_entries)
+        # A CPU goes on until a smaller program would do. An accelerator returns for rows to fill the gaps.
+        enough = count // 2 * (count > _FEWEST_ROWS) if self._on_cpu else replies * 7 // 8
+        tokens, logprobs, routes = self._run_decode(rows, enough)
         lengths = (tokens >= 0).sum(axis=-1)
         self.computed_tokens += int(lengths.sum())
         self.computed_slots += lengths.size * int(lengths.max())
@@ -267,9 +305,11 @@ class Engine:
         return None
 
 
-def decode_rows(replies: int) -> int:
-    """The rows that a replica decodes for this many replies."""
-    return max(_FEWEST_ROWS, 1 << (replies - 1).bit_length())
+def decode_rows(replies: int, on_cpu: bool = True) -> int:
+    """The rows that a replica decodes for this many replies. Each number is a program to compile."""
+    power = max(_FEWEST_ROWS, 1 << (replies - 1).bit_length())
+    step = power if on_cpu else max(4, power // 8)
+    return -(-replies // step) * step
 
 
 @functools.cache

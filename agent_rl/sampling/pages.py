@@ -7,7 +7,7 @@ values are computed once and never copied.
 
 import bisect
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -43,33 +43,52 @@ class Pages:
     """The pages of one replica's cache."""
 
     def __init__(self, count: int, size: int, most_per_context: int):
-        self._size, self._most = size, most_per_context
+        self.size, self._most = size, most_per_context
         self._free = list(range(count - 1, SCRATCH_PAGE, -1))
+        self.capacity = len(self._free)
         self._users = [0] * count
         self._filled = [0] * count
         self._contexts: dict[Hashable, Context] = {}  # Least recently used first.
         self._sorted: list[Context] = []
 
-    def holds(self, key: Hashable) -> bool:
-        return key in self._contexts
+    def held(self, key: Hashable) -> tuple[list[int], int]:
+        """The pages of `key`'s context, and the slots that it has in them."""
+        context = self._contexts.get(key)
+        return (context.pages, sum(context.counts)) if context else ([], 0)
+
+    def reusable(self, key: Hashable, ids: np.ndarray) -> tuple[list[int], int]:
+        """The same for the part of `ids` that `admit` would find cached."""
+        prefix = self._prefix(key, ids)
+        return prefix.pages, len(prefix.ids)
 
     def release(self, key: Hashable) -> None:
         if key in self._contexts:
             self._contexts[key].released = True
 
-    def admit(self, key: Hashable, ids: np.ndarray, room: int, displace: bool) -> tuple[Context, int] | None:
+    def admit(
+        self,
+        key: Hashable,
+        ids: np.ndarray,
+        room: int,
+        displace: Sequence[Hashable] = (),
+        alone: bool = False,
+    ) -> tuple[Context, int] | None:
         """Makes `key` a context for `ids` and `room` more tokens, or returns None if that does not fit now.
 
-        Also returns how many of `ids` are cached already, or due to be by an earlier admission. With
-        `displace`, idle episodes may lose their contexts, which they then compute again.
+        Also returns how many of `ids` are cached already, or due to be by an earlier admission. The idle
+        among `displace` may lose their contexts, in that order, and then compute them again. A request that
+        is `alone` always fits: after those, it displaces any other.
         """
         length = len(ids) + room
-        context = self._fork(ids, self._contexts.get(key))
-        if len(context.pages) + self._pages_for(length - len(context.ids)) > self._most:
+        context = self._prefix(key, ids)
+        for page in context.pages:
+            self._users[page] += 1
+        if len(context.pages) + self.needed_for(length - len(context.ids)) > self._most:
             context = self._emptied(context)  # Forked so often that its table would overflow.
         self._drop(key)
-        if not self._make_room(self._pages_for(length - len(context.ids)), displace):
-            if any(other.busy for other in self._contexts.values()) or not displace:
+        displace = [*displace, *self._contexts] if alone else displace
+        if not self._make_room(self.needed_for(length - len(context.ids)), displace):
+            if not alone:
                 self._keep(key, context)
                 return None
             context = self._emptied(context)  # Alone in the cache, it fits once it has no half-used pages.
@@ -98,15 +117,15 @@ class Pages:
     def slots(self, context: Context) -> np.ndarray:
         """Where each token of `context` lives, as page × page size + offset."""
         counts = np.asarray(context.counts)
-        shifts = np.asarray(context.pages) * self._size - (np.cumsum(counts) - counts)
+        shifts = np.asarray(context.pages) * self.size - (np.cumsum(counts) - counts)
         return np.repeat(shifts, counts) + np.arange(counts.sum())
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._size)
+    def needed_for(self, tokens: int) -> int:
+        return -(-tokens // self.size)
 
-    def _fork(self, ids: np.ndarray, own: Context | None) -> Context:
-        """A context on the pages of the longest cached prefix of `ids`, which a sorted neighbour has."""
-        place = bisect.bisect(self._sorted, ids.tobytes(), key=_order)
+    def _prefix(self, key: Hashable, ids: np.ndarray) -> Context:
+        """The longest cached prefix of `ids`, which a sorted neighbour has. It is no user of its pages yet."""
+        own, place = self._contexts.get(key), bisect.bisect(self._sorted, ids.tobytes(), key=_order)
         candidates = ([own] if own else []) + self._sorted[max(place - 1, 0) : place + 1]
         source = max(candidates, key=lambda candidate: common_prefix(candidate.ids, ids), default=None)
         context = Context(ids[: common_prefix(source.ids, ids) if source else 0], [], [])
@@ -116,28 +135,26 @@ class Pages:
                 break
             context.pages.append(page)
             context.counts.append(min(count, left))
-            self._users[page] += 1
             left -= count
         return context
 
     def _grow(self, context: Context, tokens: int) -> None:
         last = context.pages[-1] if context.pages else None
         if last is not None and (self._users[last] == 1 or self._filled[last] == context.counts[-1]):
-            taken = min(tokens, self._size - context.counts[-1])
+            taken = min(tokens, self.size - context.counts[-1])
             context.counts[-1] += taken
             self._filled[last] = context.counts[-1]
             tokens -= taken
-        for start in range(0, tokens, self._size):
+        for start in range(0, tokens, self.size):
             page = self._free.pop()
-            self._users[page], self._filled[page] = 1, min(self._size, tokens - start)
+            self._users[page], self._filled[page] = 1, min(self.size, tokens - start)
             context.pages.append(page)
             context.counts.append(self._filled[page])
 
-    def _make_room(self, pages: int, displace: bool) -> bool:
+    def _make_room(self, pages: int, displace: Sequence[Hashable]) -> bool:
         if len(self._free) < pages:
-            idle = [key for key, c in self._contexts.items() if c.released or (displace and not c.busy)]
-            for key in sorted(idle, key=lambda key: not self._contexts[key].released):
-                if len(self._free) < pages:
+            for key in [*(key for key, context in self._contexts.items() if context.released), *displace]:
+                if len(self._free) < pages and key in self._contexts and not self._contexts[key].busy:
                     self._drop(key)
         return len(self._free) >= pages
 

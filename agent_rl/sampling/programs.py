@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from agent_rl.model import Architecture, capped, forward, output_embedding, vocabulary_product
-from agent_rl.sampling.cache import Cache, Reader, paged_attention
+from agent_rl.sampling.cache import Cache, paged_attention
 from agent_rl.sampling.draws import choose
+from agent_rl.sampling.kernels.common import Kernel
 from agent_rl.sampling.pages import SCRATCH_PAGE
 from agent_rl.sampling.recurrence import decode_recurrence, prefill_recurrence
 from agent_rl.sampling.states import SCRATCH_STATE
+from agent_rl.sampling.tables import NOWHERE, Reader
 
 Routes = Any
 """The experts `[replicas, *tokens, layers, active]` that each token went to, or None for a dense model."""
@@ -49,18 +51,24 @@ class Rows(NamedTuple):
     """None unless some row has any, so that the usual program does not pay for them."""
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("arch", "dtype", "kernel"), donate_argnames="cache")
 def prefill(
-    variables: Any, cache: Cache, chunk: Chunk, *, arch: Architecture, dtype: str
+    variables: Any,
+    cache: Cache,
+    chunk: Chunk,
+    *,
+    arch: Architecture,
+    dtype: str,
+    kernel: Kernel | None = None,
 ) -> tuple[Cache, Routes]:
-    attend = paged_attention(cache, arch, chunk.positions, chunk.slots, [chunk.reader])
+    attend = paged_attention(cache, arch, chunk.positions, chunk.slots, [chunk.reader], kernel)
     recur = prefill_recurrence(arch, chunk.reader.blocks, chunk.states)
     return _forward(variables, arch, chunk.tokens, chunk.positions, attend, cache, dtype=dtype, recur=recur)[
         1:
     ]
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype", "stop_ids"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("arch", "dtype", "stop_ids", "kernel"), donate_argnames="cache")
 def decode(
     variables: Any,
     cache: Cache,
@@ -70,6 +78,7 @@ def decode(
     arch: Architecture,
     dtype: str,
     stop_ids: tuple,
+    kernel: Kernel | None = None,
 ) -> tuple[Cache, Int[Array, "replicas rows steps"], Float[Array, "replicas rows steps"], Routes]:
     """Samples until the slots run out or no replica has more than `enough` live rows. Unused ids are -1."""
     steps = rows.slots.shape[-1]
@@ -81,9 +90,9 @@ def decode(
 
     def advance(state: tuple) -> tuple:
         step, live, token, cache, tokens, logprobs, routes = state
-        positions = jnp.where(live, rows.position + step, 0)
+        positions = jnp.where(live, rows.position + step, NOWHERE)
         slots = jnp.where(live, rows.slots[..., step], SCRATCH_PAGE)
-        attend = paged_attention(cache, arch, positions, slots, [rows.shared, rows.own])
+        attend = paged_attention(cache, arch, positions, slots, [rows.shared, rows.own], kernel)
         moves = jnp.where(step > 0, rows.states[..., 1:], rows.states)
         recur = decode_recurrence(arch, jnp.where(live[..., None], moves, SCRATCH_STATE))
         hidden, cache, chosen = _forward(

@@ -12,7 +12,8 @@ from agent_rl.model import BATCH, Architecture, delta
 from agent_rl.model.delta import dot
 from agent_rl.model.kinds import DeltaNet
 from agent_rl.model.layer import Recur
-from agent_rl.sampling.cache import CACHE, STATES, Blocks, Cache
+from agent_rl.sampling.cache import CACHE, STATES, Cache
+from agent_rl.sampling.tables import Blocks
 
 
 def prefill_recurrence(arch: Architecture, blocks: Any, moves: Int[Array, "replicas blocks 3"]) -> Recur:

@@ -154,7 +154,7 @@ def test_a_rows_shared_and_own_pages_are_its_context_however_groups_thin_out(see
     prompts = [listing + rng.integers(9, size=rng.integers(1, 12)).tolist() for _ in range(1 + seed)]
     for key, group in enumerate(rng.integers(len(prompts), size=count)):
         ids = np.int32(prompts[group] + rng.integers(9, size=rng.integers(6)).tolist())
-        context, _ = pages.admit(key, ids, 2, False)
+        context, _ = pages.admit(key, ids, 2)
         members.append(batches.Row(context, pages.slots(context), np.zeros((2, 2)), 1.0, group, [0]))
     rows = batches.next_rows([members], decode_rows(int(count)), 2, 64)
     (shared, blocks), (own, _) = jax.tree.map(lambda x: x[0], (rows.shared, rows.own))

@@ -1,0 +1,106 @@
+"""Tries a kernel against the plain path on its own devices, before any episode depends on it."""
+
+import collections
+import dataclasses
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from agent_rl.model import BATCH, NO_WINDOW, Architecture
+from agent_rl.model.kinds import Attention
+from agent_rl.sampling import batches
+from agent_rl.sampling.cache import abstract_cache, cache_name, paged_attention
+from agent_rl.sampling.kernels.choice import HEAD_DIMS
+from agent_rl.sampling.kernels.common import Kernel
+from agent_rl.sampling.pages import Pages
+from agent_rl.sampling.tables import NOWHERE, Reader
+
+LARGEST_GAP = 0.02
+"""The most that a head's result may differ from the plain path's, relatively. bfloat16 rounds by 0.004."""
+_PAGES, _ENTRIES, _ROWS = 32, 16, 8
+
+
+@functools.cache
+def passes(kernel: Kernel, arch: Architecture, mesh: Mesh, dtype: str, page_size: int) -> bool:
+    """Whether the kernel compiles, runs and agrees. If not, it warns once."""
+    try:
+        if (found := gap(kernel, arch, mesh, dtype, page_size)) <= LARGEST_GAP:
+            return True
+        fault = f"it differs from the plain path by {found:.2g}, and {LARGEST_GAP} is allowed"
+    except Exception as error:  # Each backend and each version of it refuses in its own way.
+        fault = f"{error!r:.300}"
+    logging.getLogger(__name__).warning(
+        "The sampler's attention kernel failed its trial on %s: %s. Sampling takes the plain path, which is "
+        "correct but several times slower on long contexts.",
+        mesh.devices.flat[0].device_kind,
+        fault,
+    )
+    return False
+
+
+def gap(kernel: Kernel, arch: Architecture, mesh: Mesh, dtype: str, page_size: int) -> float:
+    """The largest relative error of any head, in decoding and both shapes of prefill, with and without a window."""
+    windows = (3 * page_size // 2, NO_WINDOW)
+    arch, replicas = dataclasses.replace(arch, windows=windows), mesh.size // mesh.shape["tensor"]
+    shapes = abstract_cache(arch, mesh, _PAGES, page_size, 0, dtype)
+
+    def compare(mixer: Attention, positions: jax.Array, readers: list[Reader]) -> jax.Array:
+        def draw(seed: int, *shape: int) -> jax.Array:
+            return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+
+        cache = {
+            cache_name(mixer): tuple(
+                draw(seed, *like.shape).view(like.dtype)
+                for seed, like in enumerate(shapes[cache_name(mixer)])
+            )
+        }
+        q = draw(2, *positions.shape, arch.heads, mixer.head_dim) * (2 * mixer.head_dim**-0.5)
+        new = jnp.zeros((*positions.shape, mixer.kv_heads, mixer.head_dim), dtype)
+        layer, slots = jnp.int32(arch.caches[mixer] - 1), jnp.zeros_like(positions)
+
+        def results(kernel: Kernel | None) -> jax.Array:
+            attend = paged_attention(cache, arch, positions, slots, readers, kernel)
+            outs = jax.lax.map(
+                lambda window: attend(q, new, new, layer, window, cache)[0], jnp.int32(windows)
+            )
+            return outs.astype(jnp.float32)
+
+        found, expected = results(kernel), results(None)
+        errors, sizes = (jnp.linalg.norm(x, axis=-1) for x in (found - expected, expected))
+        return jnp.max(errors / jnp.maximum(sizes, 1e-6))
+
+    mixers = [one for one in arch.caches if isinstance(one, Attention) and one.head_dim in HEAD_DIMS]
+    with jax.set_mesh(mesh):
+        cases = jax.device_put(_cases(replicas, page_size), NamedSharding(mesh, P(BATCH)))
+        gaps = [jax.jit(compare, static_argnums=0)(mixer, *case) for mixer in mixers for case in cases]
+    return float(np.max(jax.device_get(gaps), initial=0))
+
+
+def _cases(replicas: int, size: int) -> list[tuple[np.ndarray, list[Reader]]]:
+    """Positions and readers for contexts that fork inside pages, beside padding."""
+    pages, rows = Pages(_PAGES, size, _ENTRIES), []
+    stem = np.zeros(7 * size + 3, np.int32)
+    for key, (shared, own) in enumerate([(len(stem), 0), (size + 5, 3 * size), (2 * size, 1), (0, 2)]):
+        admitted = pages.admit(key, np.concatenate([stem[:shared], np.full(own, key, np.int32)]), 1)
+        assert admitted
+        rows.append(batches.Row(admitted[0], pages.slots(admitted[0]), np.zeros((1, 2)), 1, shared == 0, [0]))
+    decoding = batches.next_rows([rows] * replicas, _ROWS, 1, _ENTRIES)
+    cases = [(np.where(decoding.budget, decoding.position, NOWHERE), [decoding.shared, decoding.own])]
+    for block in (batches.SHORT_BLOCK, batches.LONG_BLOCK):
+        spans = [
+            collections.deque(
+                batches.Span(
+                    row.context, row.slots, max(0, len(row.context.ids) - block - 3), len(row.context.ids)
+                )
+                for row in rows[1::2]
+            )
+            for _ in range(replicas)
+        ]
+        chunk = batches.next_chunk(spans, 2 * block, block, _ENTRIES)
+        cases.append((chunk.positions, [chunk.reader]))
+    return cases
