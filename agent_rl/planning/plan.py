@@ -190,7 +190,7 @@ class _Planner:
         chunk = batches.empty_chunk(replicas, sampler.chunk_sizes[-1], batches.SHORT_BLOCK, entries)
         rows = batches.empty_rows(replicas, decode_rows(sampler.concurrency), DECODE_STEPS, entries)
         chunk, rows = _placed((chunk, rows), sampler.mesh, P(BATCH))
-        static = {"arch": model.architecture, "dtype": model.dtype}
+        static = sampler.static
         self._add(
             name,
             sampler.mesh,

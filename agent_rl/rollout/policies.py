@@ -177,6 +177,7 @@ class ModelAgent(Agent):
             stopped if stop or watch else None,
             job.cutoffs if job.temperature else NO_CUTOFFS,
             self._policy.rewritten + len(lead),
+            max(0, config.max_turns - self._turns - 1),
         )
         sample = yield self._policy.sampler.submit(request)
         self._transcript, self._ids, self._turns = transcript, self._ids + sample.ids, self._turns + 1

@@ -6,12 +6,13 @@ turn adds to a context, and after how many turns episodes end.
 """
 
 import collections
-import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from agent_rl.sampling.pages import Pages, common_prefix
+from agent_rl.sampling.requests import Request
 
 _AHEAD = np.arange(64)
 """The turns that a forecast covers."""
@@ -23,20 +24,24 @@ _PAUSED = 0.25
 """The share of the cache in which paused episodes keep their contexts. Beyond it they may be displaced."""
 
 
-@dataclasses.dataclass
-class _Turn:
-    """An episode's latest turn: its number, its context, and the tokens that its reply may take."""
+class _Turn(NamedTuple):
+    """An episode's latest turn, with the tokens of its context and those that its reply may take."""
 
     number: int
     length: int
     room: int
+    later_turns: int
 
 
 class Admission:
-    """The episodes of one replica, from their first request until their release."""
+    """The episodes of one replica, from their first request until their release.
 
-    def __init__(self, pages: Pages, max_tokens: int):
-        self._pages, self._max_tokens = pages, max_tokens
+    Early forecasts are cautious, and episodes may well be short. So none pauses until the share `trusted` of
+    the cache has once been filled. That much work may have to be done again if they turn out to be long.
+    """
+
+    def __init__(self, pages: Pages, max_tokens: int, trusted: float):
+        self._pages, self._max_tokens, self._trusted = pages, max_tokens, trusted
         self._turns: dict[int, _Turn] = {}
         self._gains: collections.deque[int] = collections.deque(maxlen=_RECENT_TURNS)
         self._went_on, self._ended = collections.Counter[int](), collections.Counter[int]()  # By turn.
@@ -46,11 +51,14 @@ class Admission:
         """The oldest comes first."""
         return sorted(self._turns)
 
-    def begin_turn(self, episode: int, length: int, room: int) -> None:
+    def begin_turn(self, request: Request) -> None:
+        episode, length = request.episode, len(request.ids) - 1  # The last id is fed with the reply.
         if last := self._turns.get(episode):
             self._gains.append(length - last.length)
             self._went_on[last.number] += 1
-        self._turns[episode] = _Turn(last.number + 1 if last else 0, length, room)
+        self._turns[episode] = _Turn(
+            last.number + 1 if last else 0, length, request.max_tokens, request.later_turns
+        )
 
     def release(self, episode: int) -> None:
         if last := self._turns.pop(episode, None):
@@ -77,7 +85,9 @@ class Admission:
             load += sum(count * (1 - chances[owner]) for owner, count in users.items() if owner is not None)
             owners |= {page: None if page in owners else episode for page in held}
             left.difference_update(held, pages.held(episode)[0])
-            if index and load.max() + min(len(left), _PAUSED * pages.capacity) > _FILL * pages.capacity:
+            overflows = load.max() + min(len(left), _PAUSED * pages.capacity) > _FILL * pages.capacity
+            if index and overflows and load[0] + len(left) > self._trusted * pages.capacity:
+                self._trusted = 0
                 return episodes[index:][::-1]
         return []
 
@@ -90,11 +100,7 @@ class Admission:
 
     def _forecast(self, turn: _Turn, staying: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each turn ahead, the chance that the episode is still playing, and the tokens it has gained."""
-        size = turn.length + turn.room
+        gained = _AHEAD * (max(0, sum(self._gains)) / len(self._gains) if self._gains else turn.room)
         chances = np.cumprod(np.append(1, staying[turn.number :][: len(_AHEAD) - 1]))
-        if not self._gains and not self._ended:  # Nothing is known yet, so it is given room to double.
-            return chances, np.minimum(size, self._max_tokens - size) * (_AHEAD > 0)
-        gained = _AHEAD * max(0, sum(self._gains)) / max(1, len(self._gains))
-        return chances * (turn.length + gained < self._max_tokens), np.minimum(
-            gained, self._max_tokens - size
-        )
+        possible = (turn.later_turns >= _AHEAD) & (turn.length + gained < self._max_tokens)
+        return chances * possible, np.minimum(gained, self._max_tokens - turn.length - turn.room)

@@ -31,7 +31,7 @@ CACHE = P((*BATCH, "tensor"))
 _HEADS = P(BATCH, None, "tensor")
 
 
-def cache_name(mixer: Attention) -> str:
+def _name(mixer: Attention) -> str:
     return f"{mixer.kv_heads}x{mixer.head_dim}"
 
 
@@ -50,7 +50,7 @@ def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, size: int, states
         else:
             heads = math.lcm(mixer.kv_heads, tensor) // tensor
             keys = array(layers * pages * heads, size, mixer.head_dim, dtype=storage_dtype(dtype, mesh))
-            cache[cache_name(mixer)] = (keys, keys)
+            cache[_name(mixer)] = (keys, keys)
     return cache
 
 
@@ -70,6 +70,7 @@ def paged_attention(
     def on_device(layers: int, cache: tuple, sharded: tuple, layer: Array, window: Array) -> tuple:
         (q, k, v), (slots, readers, places) = jax.tree.map(lambda x: x[0], sharded)
         (_, size, dim), kv_heads = cache[0].shape, k.shape[1]
+        window = window if windows[1:] else jnp.int32(windows[0])  # Saves a GPU a kernel in each layer.
         first = layer * (len(cache[0]) // kv_heads // layers)
         # A row at a time: to write all heads at once, the TPU's compiler would transpose the whole cache.
         page, offset = first + slots[:, None] // size, slots[:, None] % size
@@ -93,7 +94,7 @@ def paged_attention(
         q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Cache
     ) -> tuple[Array, Cache]:
         mixer = Attention(k.shape[2], k.shape[3])
-        name, specs = cache_name(mixer), (CACHE, (_HEADS, P(BATCH)), P(), P())
+        name, specs = _name(mixer), (CACHE, (_HEADS, P(BATCH)), P(), P())
         run = functools.partial(on_device, arch.caches[mixer])
         mapped = jax.shard_map(run, in_specs=specs, out_specs=(_HEADS, CACHE), check_vma=False)
         inputs = (q, repeat_heads(k), repeat_heads(v))

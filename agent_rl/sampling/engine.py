@@ -33,6 +33,8 @@ DECODE_STEPS = 32
 """Tokens that one device call may sample. Stop strings are looked for between calls, so they get fewer."""
 _STEPS_WITH_STOP_STRINGS = 8
 _FEWEST_ROWS = 8
+_TRUSTED, _TRUSTED_ON_CPU = 0.2, 0.9
+"""See `Admission`. A CPU's cache is small beside the cap on its episodes, which seldom reach that."""
 _PATIENCE = 16
 """Calls of `advance` that may pass with nothing to do before a paused request goes ahead of older episodes."""
 
@@ -145,7 +147,7 @@ class Engine:
         future = SampleFuture()
         replica = request.group % self.replicas
         self._waiting[replica].append((request, future, np.asarray(request.ids[:-1], np.int32)))
-        self._admissions[replica].begin_turn(request.episode, len(request.ids) - 1, request.max_tokens)
+        self._admissions[replica].begin_turn(request)
         return future
 
     def release(self, episode: int) -> None:
@@ -172,7 +174,8 @@ class Engine:
         if experts := self.arch.experts:  # By the slot of each token's key.
             slots = (self.replicas, self._page_count * self.page_size)
             self._routes = np.zeros((*slots, self.arch.routed_layers, experts.active), experts.index_type)
-        self._admissions = [Admission(pages, self.max_tokens) for pages in self._pages]
+        trusted = _TRUSTED_ON_CPU if self._on_cpu else _TRUSTED
+        self._admissions = [Admission(pages, self.max_tokens, trusted) for pages in self._pages]
         self._idle_calls = 0
         self._waiting: list[list[tuple[Request, SampleFuture, np.ndarray]]] = [[] for _ in self._pages]
         self._running: list[list[tuple[Request, SampleFuture, batches.Row]]] = [[] for _ in self._pages]

@@ -25,6 +25,8 @@ class Request:
     cutoffs: Cutoffs = NO_CUTOFFS
     rewritten: int = 0
     """How many of the last ids the episode's later requests may lack. A recurrent state is saved there."""
+    later_turns: int = 0
+    """The most requests that the episode may yet make. The cache keeps room for it to grow."""
 
 
 @dataclasses.dataclass(frozen=True)

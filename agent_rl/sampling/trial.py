@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
 
 from agent_rl.model import BATCH, NO_WINDOW, Architecture
-from agent_rl.model.kinds import Attention
+from agent_rl.model.kinds import Attention, Kind
 from agent_rl.sampling import batches
-from agent_rl.sampling.cache import abstract_cache, cache_name, paged_attention
+from agent_rl.sampling.cache import Cache, abstract_cache, paged_attention
 from agent_rl.sampling.kernels.choice import HEAD_DIMS
 from agent_rl.sampling.kernels.common import Kernel
 from agent_rl.sampling.pages import Pages
@@ -44,41 +45,50 @@ def passes(kernel: Kernel, arch: Architecture, mesh: Mesh, dtype: str, page_size
 
 
 def gap(kernel: Kernel, arch: Architecture, mesh: Mesh, dtype: str, page_size: int) -> float:
-    """The largest relative error of any head, in decoding and both shapes of prefill, with and without a window."""
-    windows = (3 * page_size // 2, NO_WINDOW)
-    arch, replicas = dataclasses.replace(arch, windows=windows), mesh.size // mesh.shape["tensor"]
-    shapes = abstract_cache(arch, mesh, _PAGES, page_size, 0, dtype)
+    """The largest relative error of any head's result, in decoding and in both shapes of prefill.
 
-    def compare(mixer: Attention, positions: jax.Array, readers: list[Reader]) -> jax.Array:
-        def draw(seed: int, *shape: int) -> jax.Array:
-            return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+    The second of two layers reads random keys, with a window and without.
+    """
+    random, windows, gaps = np.random.default_rng(0), (3 * page_size // 2, NO_WINDOW), [0.0]
 
-        cache = {
-            cache_name(mixer): tuple(
-                draw(seed, *like.shape).view(like.dtype)
-                for seed, like in enumerate(shapes[cache_name(mixer)])
-            )
-        }
-        q = draw(2, *positions.shape, arch.heads, mixer.head_dim) * (2 * mixer.head_dim**-0.5)
-        new = jnp.zeros((*positions.shape, mixer.kv_heads, mixer.head_dim), dtype)
-        layer, slots = jnp.int32(arch.caches[mixer] - 1), jnp.zeros_like(positions)
+    def draw(*shape: int, scale: float = 1.0) -> np.ndarray:
+        return (scale * random.standard_normal(shape, np.float32)).astype(jnp.dtype(dtype))
 
-        def results(kernel: Kernel | None) -> jax.Array:
-            attend = paged_attention(cache, arch, positions, slots, readers, kernel)
-            outs = jax.lax.map(
-                lambda window: attend(q, new, new, layer, window, cache)[0], jnp.int32(windows)
-            )
-            return outs.astype(jnp.float32)
+    for mixer in (one for one in arch.caches if isinstance(one, Attention) and one.head_dim in HEAD_DIMS):
+        small = dataclasses.replace(arch, layers=2, pattern=(Kind(mixer, 0),) * 2, windows=windows)
+        cache = jax.tree.map(
+            lambda like: jax.device_put(draw(*like.shape).view(like.dtype), like.sharding),
+            abstract_cache(small, mesh, _PAGES, page_size, 0, dtype),
+        )
+        for positions, readers in _cases(mesh.size // mesh.shape["tensor"], page_size):
+            q = draw(*positions.shape, arch.heads, mixer.head_dim, scale=2 * mixer.head_dim**-0.5)
+            new = draw(*positions.shape, mixer.kv_heads, mixer.head_dim)
+            inputs = jax.device_put((q, new, positions, readers), NamedSharding(mesh, P(BATCH)))
+            for window in windows:
+                with jax.set_mesh(mesh):
+                    found, expected = (
+                        np.asarray(_attend(cache, *inputs, np.int32(window), small, one), np.float32)
+                        for one in (kernel, None)
+                    )
+                errors, sizes = (np.linalg.norm(x, axis=-1) for x in (found - expected, expected))
+                gaps.append(np.max(errors / np.maximum(sizes, 1e-6)))
+    return float(np.max(gaps))
 
-        found, expected = results(kernel), results(None)
-        errors, sizes = (jnp.linalg.norm(x, axis=-1) for x in (found - expected, expected))
-        return jnp.max(errors / jnp.maximum(sizes, 1e-6))
 
-    mixers = [one for one in arch.caches if isinstance(one, Attention) and one.head_dim in HEAD_DIMS]
-    with jax.set_mesh(mesh):
-        cases = jax.device_put(_cases(replicas, page_size), NamedSharding(mesh, P(BATCH)))
-        gaps = [jax.jit(compare, static_argnums=0)(mixer, *case) for mixer in mixers for case in cases]
-    return float(np.max(jax.device_get(gaps), initial=0))
+@functools.partial(jax.jit, static_argnames=("arch", "kernel"))
+def _attend(
+    cache: Cache,
+    q: Array,
+    new: Array,
+    positions: Array,
+    readers: list[Reader],
+    window: Array,
+    arch: Architecture,
+    kernel: Kernel | None,
+) -> Array:
+    """The new keys and values go to the first slot of the scratch page, which nothing reads."""
+    attend = paged_attention(cache, arch, positions, jnp.zeros_like(positions), readers, kernel)
+    return attend(q, new, new, jnp.int32(1), window, cache)[0]
 
 
 def _cases(replicas: int, size: int) -> list[tuple[np.ndarray, list[Reader]]]:

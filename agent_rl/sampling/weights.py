@@ -21,8 +21,12 @@ def host_mesh(mesh: Mesh) -> Mesh:
 
 
 def sampling_dtype(path: tuple, leaf: Any, dtype: str) -> Any:
-    """Matrices take the compute type. Norm weights and biases keep theirs, as they do in training."""
-    return dtype if is_matrix(path) else leaf.dtype
+    """Matrices take the compute type. Norm weights and biases keep theirs, as they do in training.
+
+    An accelerator would round an adapter again for every token, with a kernel for each of its matrices.
+    """
+    adapter = path[0].key == "lora" and storage_dtype(dtype, leaf.sharding.mesh) == dtype
+    return dtype if is_matrix(path) or adapter else leaf.dtype
 
 
 def needs_copy(leaf: Any, dtype: Any, target: NamedSharding) -> bool:

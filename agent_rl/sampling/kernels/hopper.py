@@ -102,6 +102,7 @@ def _program(q: Any, positions: Any, cache: tuple, table: tuple, first: Any, win
         peak = jnp.maximum(old, scores.max(axis=1))
         weights, fade = jnp.exp(scores - spread(peak, _TILE)), jnp.exp(old - peak)
         weighted = multiplied(weighted * spread(fade, dim), weights.astype(q.dtype), buffers[1].at[stage])
+        plgpu.commit_smem()  # All warps have read this stage before one of them refills it.
         fetch(index + _STAGES)
         return weighted, peak, total * fade + weights.sum(axis=1)
 
