@@ -11,23 +11,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from agent_rl import stopping
 from agent_rl.errors import UsageError
-from agent_rl.learning import packing
+from agent_rl.learning import overlap, packing
 from agent_rl.learning.logits import target_logprobs
 from agent_rl.learning.speed import meter
 from agent_rl.model import BATCH, Architecture, Model, Variables, output_embedding
 from agent_rl.model.trees import tree_forward
 
 _SMALLEST_PACK = 256
-
-
-def pack_logprobs(
-    variables: Variables, pack: packing.Pack, temperature: Array, arch: Architecture, dtype: str, remat: str
-) -> Float[Array, "rows entries"]:
-    """The log-probability of each entry. Student, teacher and reference all run this."""
-    hidden = tree_forward(variables, arch, pack.tokens, pack.tree, pack.routes, dtype, remat)
-    return entry_logprobs(hidden, variables, pack, temperature, arch, dtype)
 
 
 def entry_logprobs(
@@ -100,7 +91,7 @@ def score_segments(
                 nodes = packed.pack.targets.nodes[rows, packed.pack.entries[rows, entries]]
                 states[packed.origins[rows, entries]] = np.asarray(hidden)[rows, nodes]
             results.append((packed.origins, values.block_until_ready()))
-            stopping.check()
+            overlap.between_batches()
             meter.count(model.architecture, packed.tokens, packed.targets, slots=packed.pack.tokens.size)
     return unpack(results, length)
 
