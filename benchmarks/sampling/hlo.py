@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    """`cost` counts kernels, those of them that attend, bytes, and the loop tests that the host makes.
+    """`cost` counts kernels, the bytes that they move, and the loop tests that the host makes.
 
     An attention kernel's bytes leave out the cache, of which it reads what its tables say. A loop of unknown
     length counts as one turn, so the cost of a decode call is that of a call with one step.
@@ -57,9 +57,7 @@ class Program:
             elif one.code == "call":
                 cost += self._cost(one.called("to_apply"))
             elif one.code not in _FREE:
-                cost.update(
-                    kernels=1, bytes=self._moved(one, body), attention=bool(_ATTENTION.search(one.rest))
-                )
+                cost.update(kernels=1, bytes=self._moved(one, body))
         return cost
 
     def _moved(self, one: Instruction, body: dict) -> int:

@@ -32,7 +32,7 @@ def finish(sampler, requests):
     return [future.result() for future in futures]
 
 
-def converse(sampler, variables, episodes=6, turns=3, temperature=1.0, seed=0):
+def converse(sampler, variables, episodes=6, turns=3, temperature=1.0, seed=0, **more):
     """Each episode's ids, the places of its sampled ones, and their log-probabilities."""
     rng = np.random.default_rng(seed)
     results = [(PROMPT + [n // 3], [], []) for n in range(episodes)]
@@ -40,7 +40,13 @@ def converse(sampler, variables, episodes=6, turns=3, temperature=1.0, seed=0):
         for turn in range(turns):
             requests = [
                 Request(
-                    n, list(ids), int(rng.integers(1, 14)), temperature, 1000 * seed + 10 * n + turn, n // 3
+                    n,
+                    list(ids),
+                    int(rng.integers(1, 14)),
+                    temperature,
+                    1000 * seed + 10 * n + turn,
+                    n // 3,
+                    **more,
                 )
                 for n, (ids, _, _) in enumerate(results)
             ]

@@ -18,7 +18,7 @@ def choose(device: Any, dtype: str) -> Kernel | None:
 
 
 def _name(device: Any) -> str | None:
-    if device.platform == "tpu":
+    if device.device_kind.startswith("TPU"):
         return "tpu"
     if not device.device_kind.startswith("NVIDIA"):
         return None
