@@ -65,7 +65,7 @@ class Admission:
             self._ended[last.number] += 1
 
     def paused(self, waiting: Mapping[int, np.ndarray]) -> list[int]:
-        """The episodes that must not begin a turn, youngest first. `waiting` has the ids of those that ask to."""
+        """The episodes that must not begin a turn, youngest first. `waiting` has each request's ids."""
         pages, episodes = self._pages, self.episodes
         if len(episodes) * pages.needed_for(self._max_tokens) <= pages.capacity:
             return []

@@ -36,7 +36,7 @@ _FEWEST_ROWS = 8
 _TRUSTED, _TRUSTED_ON_CPU = 0.2, 0.9
 """See `Admission`. A CPU's cache is small beside the cap on its episodes, which seldom reach that."""
 _PATIENCE = 16
-"""Calls of `advance` that may pass with nothing to do before a paused request goes ahead of older episodes."""
+"""Calls of `advance` that may pass idly before a paused request goes ahead of older episodes."""
 
 
 class Engine:
@@ -264,6 +264,9 @@ class Engine:
             yield from (batches.Span(row.context, row.slots, *stretch) for stretch in stretches)
 
     def _decode(self) -> None:
+        if not self._on_cpu:  # A GPU starts the rows in order, and a long one at the end would run alone.
+            for running in self._running:
+                running.sort(key=lambda item: -len(item[0].ids))
         replies = max(map(len, self._running))
         count = decode_rows(replies, self._on_cpu)
         watching = any(request.stopped for running in self._running for request, _, _ in running)

@@ -124,7 +124,7 @@ class Pages:
         return -(-tokens // self.size)
 
     def _prefix(self, key: Hashable, ids: np.ndarray) -> Context:
-        """The longest cached prefix of `ids`, which a sorted neighbour has. It is no user of its pages yet."""
+        """The longest cached prefix of `ids`, which a sorted neighbour has. It is not yet a user of pages."""
         own, place = self._contexts.get(key), bisect.bisect(self._sorted, ids.tobytes(), key=_order)
         candidates = ([own] if own else []) + self._sorted[max(place - 1, 0) : place + 1]
         source = max(candidates, key=lambda candidate: common_prefix(candidate.ids, ids), default=None)

@@ -1,4 +1,4 @@
-"""Plays a workload through the real scheduler and engine, and records the device calls without making them."""
+"""Plays a workload through the real scheduler and engine, and records the device calls in their place."""
 
 import concurrent.futures
 import dataclasses

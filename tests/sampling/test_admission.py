@@ -1,4 +1,4 @@
-"""Episodes that grow, in a cache that cannot hold them all. The real scheduler and engine, without the model."""
+"""Episodes that grow, in a cache that cannot hold them all. Most tests leave the model out."""
 
 import dataclasses
 

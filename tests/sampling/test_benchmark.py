@@ -39,7 +39,7 @@ HLO = """
 }
 
 %step (x: s32[]) -> s32[] {
-  ROOT %layers = (s32[]) while(%x), condition=%test, body=%layer, backend_config={"known_trip_count":{"n":"3"}}
+  ROOT %layers = (s32[]) while(%x), body=%layer, backend_config={"known_trip_count":{"n":"3"}}
 }
 
 ENTRY %main (x: s32[]) -> s32[] {

@@ -1,4 +1,4 @@
-"""The accelerators' kernels for the paged cache: interpreted on a CPU, lowered or compiled for their devices."""
+"""The accelerators' kernels for the paged cache: interpreted, and lowered or compiled for their devices."""
 
 import dataclasses
 import functools

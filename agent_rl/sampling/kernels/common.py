@@ -42,7 +42,7 @@ Kernel = Callable[[Reading, RunningSoftmax], RunningSoftmax]
 
 
 def splits(programs: int) -> int:
-    """Among how many programs a GPU shares out a block's pages, so that all its cores have work to the end."""
+    """Among how many programs a GPU shares out a block's pages, to keep all its cores at work."""
     return min(_MOST_SPLITS, -(-_GPU_PROGRAMS // programs))
 
 
