@@ -32,7 +32,7 @@ def finish(sampler, requests):
     return [future.result() for future in futures]
 
 
-def converse(sampler, variables, episodes=6, turns=3, temperature=1.0, seed=0):
+def converse(sampler, variables, episodes=6, turns=3, temperature=1.0, seed=0, **more):
     """Each episode's ids, the places of its sampled ones, and their log-probabilities."""
     rng = np.random.default_rng(seed)
     results = [(PROMPT + [n // 3], [], []) for n in range(episodes)]
@@ -40,7 +40,13 @@ def converse(sampler, variables, episodes=6, turns=3, temperature=1.0, seed=0):
         for turn in range(turns):
             requests = [
                 Request(
-                    n, list(ids), int(rng.integers(1, 14)), temperature, 1000 * seed + 10 * n + turn, n // 3
+                    n,
+                    list(ids),
+                    int(rng.integers(1, 14)),
+                    temperature,
+                    1000 * seed + 10 * n + turn,
+                    n // 3,
+                    **more,
                 )
                 for n, (ids, _, _) in enumerate(results)
             ]
@@ -154,7 +160,7 @@ def test_a_rows_shared_and_own_pages_are_its_context_however_groups_thin_out(see
     prompts = [listing + rng.integers(9, size=rng.integers(1, 12)).tolist() for _ in range(1 + seed)]
     for key, group in enumerate(rng.integers(len(prompts), size=count)):
         ids = np.int32(prompts[group] + rng.integers(9, size=rng.integers(6)).tolist())
-        context, _ = pages.admit(key, ids, 2, False)
+        context, _ = pages.admit(key, ids, 2)
         members.append(batches.Row(context, pages.slots(context), np.zeros((2, 2)), 1.0, group, [0]))
     rows = batches.next_rows([members], decode_rows(int(count)), 2, 64)
     (shared, blocks), (own, _) = jax.tree.map(lambda x: x[0], (rows.shared, rows.own))
