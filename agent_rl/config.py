@@ -157,6 +157,9 @@ class OptimizerConfig:
     )
     b1: float = key(0.9, "Decay of Adam's first moment.", least=0, below=1)
     b2: float = key(0.99, "Decay of Adam's second moment.", least=0, below=1)
+    moments: Literal["float32", "bfloat16"] = key(
+        "float32", "Type of Adam's two moments. `bfloat16` halves their memory, and rounds them at random."
+    )
     weight_decay: float = key(0.0, "Decoupled weight decay.", least=0)
     max_grad_norm: float = key(1.0, "Gradients are clipped to this global norm.", above=0)
     pack_tokens: int = key(2048, "Tokens in a device's micro-batch; a longer episode gets more.", least=64)

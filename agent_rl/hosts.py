@@ -55,6 +55,7 @@ def connect() -> None:
     if not coordinator or jax.distributed.is_initialized():
         return
     arguments = {} if coordinator == "auto" else _named_cluster(coordinator)
+    arguments["local_device_ids"] = _own_gpus()
     jax.config.update("jax_enable_preemption_service", False)  # Its handler would swallow SIGTERM.
     try:
         jax.distributed.initialize(initialization_timeout=_JOIN_SECONDS, **arguments)
@@ -83,6 +84,22 @@ def _named_cluster(coordinator: str) -> dict[str, Any]:
         "cluster_detection_method": "deactivate",
         "coordinator_bind_address": coordinator if address[1] in ("127.0.0.1", "localhost") else None,
     }
+
+
+def _own_gpus() -> list[int] | None:
+    """A Slurm task's share of its node. JAX would give it one GPU, or in a named cluster all of them."""
+    variables = os.environ
+    visible = variables.get("CUDA_VISIBLE_DEVICES")
+    if not visible or "SLURM_STEP_NUM_TASKS" not in variables or "JAX_LOCAL_DEVICE_IDS" in variables:
+        return None
+    gpus = len(visible.split(","))
+    if gpus == 1 or "SLURM_GPUS_PER_TASK" in variables:  # Slurm has shared them out already.
+        return list(range(gpus))
+    tasks = -(-int(variables["SLURM_STEP_NUM_TASKS"]) // int(variables["SLURM_STEP_NUM_NODES"]))
+    if gpus % tasks:
+        raise UsageError(f"{tasks} tasks cannot share a node's {gpus} GPUs evenly. Change --ntasks-per-node.")
+    first = int(variables["SLURM_LOCALID"]) * gpus // tasks
+    return list(range(first, first + gpus // tasks))
 
 
 def is_first() -> bool:

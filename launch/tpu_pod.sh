@@ -4,7 +4,7 @@ set -euo pipefail
 
 usage() {
   cat <<'END'
-Usage: launch/tpu_pod.sh --name=TPU --zone=ZONE [--project=PROJECT] [--extras=LIST] [--dry-run] ACTION
+Usage: launch/tpu_pod.sh --name=TPU --zone=ZONE [--project=PROJECT] [--extras=LIST] [--cache=gs://FOLDER] [--dry-run] ACTION
 
 Acts on every worker of a Cloud TPU slice that exists already. ACTION is one of:
   install          Copy this checkout, without what git ignores, to ~/agent_rl and install it
@@ -12,7 +12,8 @@ Acts on every worker of a Cloud TPU slice that exists already. ACTION is one of:
   logs             Show the end of each worker's output
   stop             Send SIGTERM, on which training saves and exits
 
---extras names extras to install beside tpu and gcs. --dry-run prints the commands and runs none.
+--extras names extras to install beside tpu and gcs. --cache keeps compiled programs where all workers find them.
+--dry-run prints the commands and runs none.
 END
 }
 
@@ -21,13 +22,14 @@ fail() {
   exit 2
 }
 
-name='' zone='' project='' extras=tpu,gcs dry_run=''
+name='' zone='' project='' extras=tpu,gcs cache='' dry_run=''
 while [[ ${1:-} == -* ]]; do
   case $1 in
     --name=*) name=${1#*=} ;;
     --zone=*) zone=${1#*=} ;;
     --project=*) project=${1#*=} ;;
     --extras=*) extras+=,${1#*=} ;;
+    --cache=*) cache=${1#*=} ;;
     --dry-run) dry_run=1 ;;
     -h | --help) usage && exit ;;
     *) fail "Unknown option $1. See --help; the flags of agent-rl go after the action." ;;
@@ -79,6 +81,7 @@ start() {
   on_all ssh "$name" "--command=set -e; $idle
 [ -x ~/agent_rl/venv/bin/python ] || { echo 'Run the action install first.' >&2; exit 1; }
 cd ~/agent_rl/code; set -a; [ ! -f ../variables ] || . ../variables; AGENT_RL_COORDINATOR=auto
+${cache:+JAX_COMPILATION_CACHE_DIR=$(quoted "$cache")}
 nohup ../venv/bin/python -u -m agent_rl $(quoted "$@")>>../log 2>&1 </dev/null &
 echo \$! >../pid"
 }

@@ -108,3 +108,11 @@ def test_a_supported_jax_is_left_alone(version, wheel, tmp_path):
     before = environment.versions()
     environment.pip("install", wheel)
     assert before.items() < environment.versions().items()
+
+
+def test_a_newer_jax_and_its_flax_are_left_alone(wheel, tmp_path):
+    environment = Environment("3.12", tmp_path)
+    environment.pip("install", "jax==0.11.2", "flax==0.12.12")
+    before = environment.versions()
+    environment.pip("install", wheel)
+    assert before.items() < environment.versions().items()

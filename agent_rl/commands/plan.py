@@ -1,4 +1,4 @@
-"""Usage: agent-rl plan --config=NAME_OR_FILE --topology=v5e:4x4 [--config.KEY=VALUE ...]
+"""Usage: agent-rl plan --config=NAME_OR_FILE --topology=h100:8 [--config.KEY=VALUE ...]
 
 Compiles a run's programs for TPUs or GPUs, without them or the weights, and prints the memory of each chip.
 The exit status is 0 if the run fits, and 1 if it does not.
@@ -17,7 +17,10 @@ def define(flags: absl_flags.FlagValues) -> None:
     names = ", ".join(presets.preset_files())
     absl_flags.DEFINE_string("config", None, f"A config file, or a preset: {names}.", flag_values=flags)
     absl_flags.DEFINE_string(
-        "topology", None, "The chip (v5e, v5p, v6e or h100) and the grid, as in v6e:1x1.", flag_values=flags
+        "topology",
+        None,
+        "GPUs (a100_40gb, a100, h100, h200) as in h100:8, or TPUs (v5e, v5p, v6e) as in v5e:4x4.",
+        flag_values=flags,
     )
 
 

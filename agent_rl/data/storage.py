@@ -75,6 +75,13 @@ def append(path: epath.Path, content: str | bytes) -> None:
             _write_through(path, "ab", content)
 
 
+def remove_tree(path: epath.Path) -> None:
+    """A bucket with objects that stand for folders can need a second pass."""
+    path.rmtree(missing_ok=True)
+    if is_remote(path) and path.exists():
+        path.rmtree(missing_ok=True)
+
+
 def _write_through(path: epath.Path, mode: str, content: str | bytes) -> None:
     with open(path, mode) as file:
         file.write(_encoded(content))

@@ -65,7 +65,7 @@ def pack_option_logprobs(
 
 
 @functools.partial(jax.jit, static_argnames=("arch", "dtype"))
-def _score_pack(
+def score_pack(
     variables: Variables, inputs: tuple, temperature: Array, *, arch: Architecture, dtype: str
 ) -> Float[Array, "rows entries letters"]:
     pack, letters, counts = inputs
@@ -87,7 +87,7 @@ def score(
     with jax.set_mesh(model.mesh):
         for packed in packing.pack(segments, rows, pack_tokens, DECISIONS_PER_TOKEN):
             inputs = scoring.split_rows((packed.pack, tiled, counts[packed.origins]), model.mesh)
-            values = _score_pack(
+            values = score_pack(
                 model.variables, inputs, np.float32(temperature), arch=model.architecture, dtype=model.dtype
             )
             results.append((packed.origins, values))

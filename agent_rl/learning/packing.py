@@ -5,6 +5,7 @@ covers a group's prompt, a tool listing that all tasks share, and siblings that 
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from agent_rl.sampling.pages import common_prefix
 
 ENTRIES_PER_TOKEN = 4
 """Siblings may share a token, so a row has room for more action tokens than it has tokens."""
+_LONG_ROW, _LONG_STEP = 4096, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +60,17 @@ def block_size(tokens: int) -> int:
 
 
 def buckets(pack_tokens: int, longest: int) -> list[int]:
-    """The row lengths in use: a quarter, a half and the whole of `pack_tokens`, doubled until all fits."""
+    """The row lengths in use: a quarter, a half and the whole of `pack_tokens`, doubled until all fits.
+
+    A long row often holds one episode, and costs more to pad than to compile. So there are up to eight
+    lengths in each doubling.
+    """
     sizes = [pack_tokens // 4, pack_tokens // 2, pack_tokens]
     while sizes[-1] < longest:
         sizes.append(2 * sizes[-1])
+    between = _LONG_ROW
+    while (between := between + max(_LONG_STEP, 2 ** between.bit_length() // 16)) < max(sizes):
+        sizes.append(between)
     return sorted({-(-size // block_size(size)) * block_size(size) for size in sizes})
 
 
@@ -70,25 +79,28 @@ def pack(
 ) -> Iterator[Packed]:
     """Micro-batches of `rows` rows, with `room` entries for each token.
 
-    The last takes the smallest bucket that holds what is left.
+    Rows of like length go together, in the smallest bucket that holds them.
     """
     ordered = sorted(segments, key=lambda segment: segment.ids[:-1].tobytes())
     # A segment's last token is only predicted, so it takes no place in the tree.
     shared = [0, *(common_prefix(a.ids[:-1], b.ids[:-1]) for a, b in zip(ordered, ordered[1:], strict=False))]
     sizes = buckets(pack_tokens, max((len(segment.ids) - 1 for segment in ordered), default=0))
     routed = next((one.routes.shape[1:] for one in ordered if one.routes is not None), None)
-    start = 0
+    start, cut = 0, []
     while start < len(ordered):
-        for size in sizes:
+        for size in sizes:  # What is left at the end is spread over all rows.
             cuts = [start]
             for _ in range(rows):
                 cuts.append(_row_end(ordered, shared, cuts[-1], size, room))
             if cuts[-1] == len(ordered):
                 break
-        yield _lay_out(
-            [(ordered[a:b], shared[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)], size, room, routed
-        )
+        for a, b in itertools.pairwise(cuts):
+            needed = next(size for size in sizes if _row_end(ordered, shared, a, size, room) >= b)
+            cut.append((needed, (ordered[a:b], shared[a:b])))
         start = cuts[-1]
+    cut.sort(key=lambda row: -row[0])
+    for first in range(0, len(cut), rows):
+        yield _lay_out([row for _, row in cut[first : first + rows]], cut[first][0], room, routed)
 
 
 def empty_pack(rows: int, size: int, room: float = ENTRIES_PER_TOKEN) -> Pack:

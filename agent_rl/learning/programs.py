@@ -90,8 +90,11 @@ def accumulate(
             tokens = tokens._replace(options=(every, target, jnp.where(mask[..., None], reference, 0)))
         return masked_loss(tokens._replace(logp=logp), mask, loss), logp
 
-    (value, logp), new = jax.value_and_grad(summed, has_aux=True)(trainable)
-    total = training_layout(jax.tree.map(jnp.add, gradient, new))
+    # Each layer adds to the total in place. A gradient of its own would take as much memory again.
+    value, back, logp = jax.vjp(summed, trainable, has_aux=True)
+    totals = jax.tree.map(jax.new_ref, gradient)
+    back.with_refs(totals)(jnp.ones_like(value))  # type: ignore[attr-defined]
+    total = training_layout(jax.tree.map(jax.freeze, totals))
     return total, value, jax.lax.with_sharding_constraint(logp, P())
 
 

@@ -1,14 +1,18 @@
 """Attention over the tree of `attention.py` in an accelerator's own kernel.
 
 Both kernels take the tree as a mask, which is made for a band of queries at a time and serves all heads.
-So they share what the plain path shares, and a window is only one more term of the mask.
+So they share what the plain path shares, and a window is only one more term of the mask. A row with one
+episode needs no mask on a GPU.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax._src.cudnn import fused_attention_stablehlo as cudnn_rules
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -37,18 +41,21 @@ def choose(mesh: AbstractMesh, dtype: DTypeLike, tokens: int, head_dim: int) -> 
     return None
 
 
+def gpu_generation() -> int:
+    return int(float(jax.local_devices()[0].compute_capability))
+
+
 def _widest_cudnn_head() -> int:
-    generation = float(jax.local_devices()[0].compute_capability)
-    return 256 if 9 <= generation < 10 else 128 if generation >= 8 else 0
+    return 256 if gpu_generation() == 9 else 128 if gpu_generation() >= 8 else 0
 
 
 def _visible(
-    queries: Int[Array, " queries"], keys: int, positions: Array, ends: Array, window: Array
+    queries: Int[Array, " queries"], keys: Int[Array, " keys"], positions: Array, ends: Array, window: Array
 ) -> Bool[Array, "queries keys"]:
-    """Which of the row's first `keys` tokens each query sees."""
+    """Which of these tokens of the row each query sees."""
     query = queries[:, None]
-    near = positions[query] - positions[:keys] < window
-    return (jnp.arange(keys) <= query) & (query < ends[:keys]) & near
+    near = positions[query] - positions[keys] < window
+    return (keys <= query) & (query < ends[keys]) & near
 
 
 def splash(
@@ -69,7 +76,7 @@ def splash(
     def attend(part: tuple[Array, Array]) -> Array:
         queries, indices = part
         kernel = splash_attention.make_splash_mha_single_device(
-            _visible(indices, tokens, positions, ends, window)[None],
+            _visible(indices, jnp.arange(tokens), positions, ends, window)[None],
             block_sizes=splash_attention.BlockSizes(*[block] * 8),  # type: ignore
             residual_checkpoint_name="attended",
             interpret=interpret,
@@ -85,19 +92,45 @@ def splash(
 def cudnn(
     q: Heads, k: Heads, v: Heads, positions: Array, ends: Array, window: Array, interpret: bool = False
 ) -> Heads:
-    """The GPU's kernel, or with `interpret` XLA's version of it. A band reads all keys up to its own end."""
+    """The GPU's kernel, or with `interpret` XLA's version of it."""
     tokens = len(q)
-    band = _CUDNN_SMALLEST_BAND * -(-tokens // (_CUDNN_BANDS * _CUDNN_SMALLEST_BAND))
-    keys, values = k.astype(jnp.float32), v.astype(jnp.float32)
+    attention = functools.partial(
+        jax.nn.dot_product_attention, scale=1.0, implementation="xla" if interpret else "cudnn"
+    )
+    alone = positions == 0  # Padding too sees only itself.
 
-    def attend(start: int, stop: int) -> Heads:
-        return jax.nn.dot_product_attention(
-            q[start:stop],
-            keys[:stop].astype(q.dtype),
-            values[:stop].astype(q.dtype),
-            mask=_visible(jnp.arange(start, stop), stop, positions, ends, window),
-            scale=1.0,
-            implementation="xla" if interpret else "cudnn",
-        )
+    def causal(q: Heads, k: Heads, v: Heads) -> Heads:
+        own = jnp.repeat(v, q.shape[1] // v.shape[1], axis=1)
+        return jnp.where(alone[:, None, None], own, attention(q, k, v, is_causal=True))
 
-    return jnp.concatenate([attend(start, min(start + band, tokens)) for start in range(0, tokens, band)])
+    def banded(q: Heads, k: Heads, v: Heads) -> Heads:
+        size = _CUDNN_SMALLEST_BAND * -(-tokens // (_CUDNN_BANDS * _CUDNN_SMALLEST_BAND))
+        wide = k.astype(jnp.float32), v.astype(jnp.float32)
+
+        def band(start: int, stop: int) -> Heads:
+            """The keys that any of its queries sees go first, and the kernel stops after them."""
+            queries, keys = jnp.arange(start, stop), jnp.arange(stop)
+            seen = _visible(queries, keys, positions, ends, window).any(axis=0)
+            order = jnp.argsort(~seen)
+            # The others get places past the end, which drops whatever is left in their gradients.
+            places = jnp.where(seen[order], order, tokens + order)
+            read = (x.at[places].get(mode="fill", fill_value=0, unique_indices=True) for x in wide)
+            return attention(
+                q[start:stop],
+                *(x.astype(q.dtype) for x in read),
+                mask=_visible(queries, order, positions, ends, window),
+                key_value_seq_lengths=seen.sum(dtype=jnp.int32)[None],
+            )
+
+        with _constant_masks():
+            return jnp.concatenate([band(at, min(at + size, tokens)) for at in range(0, tokens, size)])
+
+    one_path = jnp.all(alone | (positions == jnp.arange(tokens))) & (positions.max() < window)
+    return jax.lax.cond(one_path, causal, banded, q, k, v)
+
+
+def _constant_masks() -> contextlib.AbstractContextManager:
+    """Up to jax 0.11.0, cuDNN would also compute a mask's gradient, which is as large as the mask."""
+    if not hasattr(cudnn_rules, "should_export_dbias"):
+        return contextlib.nullcontext()
+    return mock.patch.object(cudnn_rules, "should_export_dbias", lambda *_: False)

@@ -1,1 +1,1 @@
-"""Whether a run fits a TPU slice, from compiling its programs without one."""
+"""Whether a run fits TPUs or GPUs, from compiling its programs without them."""

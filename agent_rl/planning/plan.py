@@ -1,5 +1,6 @@
 """What a run would hold on each chip, from shapes alone and from compiling its real programs."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -10,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from etils import epath
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -18,9 +18,11 @@ from jax.sharding import PartitionSpec as P
 from agent_rl import presets
 from agent_rl.config import SCRATCH, Config
 from agent_rl.errors import UsageError
-from agent_rl.learning import packing, scoring
+from agent_rl.learning import options, packing, scoring
 from agent_rl.learning.divergences import Form, Teacher
 from agent_rl.learning.programs import accumulate, apply, as_argument, signals_like
+from agent_rl.methods.decisions.prompts import LETTERS
+from agent_rl.methods.decisions.rollout import EXECUTOR, OPTION_TEACHER
 from agent_rl.methods.skill_sd.method import WRITER
 from agent_rl.methods.skill_sd.writers import local_context
 from agent_rl.model import (
@@ -34,7 +36,9 @@ from agent_rl.model import (
     read_architecture,
     shardings,
 )
-from agent_rl.planning.topology import Chip, Slice
+from agent_rl.planning import gpus
+from agent_rl.planning.chips import Chip
+from agent_rl.planning.topology import Slice
 from agent_rl.rollout.sampler import make_engine
 from agent_rl.runs import models
 from agent_rl.runs.contract import load_method
@@ -71,15 +75,14 @@ class Plan:
     student: Model
     teacher: Model | None
     chip: Chip
+    capacity: int
     held: dict[str, int]
     phases: list[Phase]
-    sampler: Engine
+    sampler: Engine | None
+    """The one that plays the episodes. A chooser has none, unless its executor is a local model."""
     row_tokens: int
-    fused: bool
-
-    @property
-    def capacity(self) -> int:
-        return self.chip.capacity
+    attention: str
+    """The path of attention in training."""
 
     def peak(self, phase: Phase) -> int:
         return sum(self.held.values()) + sum(phase.parts.values())
@@ -91,10 +94,15 @@ class Plan:
 
 def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> Plan:
     """Compiles each program at its largest shape. `starting` hears of each phase before its turn."""
+    with gpus.without_cudnn(chips.chip.gpu) if chips.chip.gpu else contextlib.nullcontext():
+        return _make_plan(config, chips, starting)
+
+
+def _make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> Plan:
     if config.model.name == SCRATCH:
         raise UsageError("A model from scratch has no config.json yet. Set model.name to a run of it.")
     mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor, chips.devices)
-    host, capacity = make_mesh(-1, 1, config.mesh.tensor, chips.host), chips.chip.capacity
+    host = make_mesh(-1, 1, config.mesh.tensor, chips.host)
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     student = _abstract_model(config.model.name, config, mesh, dtype, trained=True)
     method = load_method(config)
@@ -106,11 +114,12 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
     if teacher := others.get("teacher"):
         check_fit(method.models["teacher"], teacher.folder, config, mesh, method.hint_tokens)
 
-    held = {"trained weights": chip_bytes(trainable), "optimiser state": 2 * chip_bytes(trainable)}
+    held = {"trained weights": chip_bytes(trainable)}
+    held["optimiser state"] = chip_bytes(_moments(config, trainable, mesh)[1:])
     held |= {f"{name} snapshot": chip_bytes(trainable) for name in method.snapshots}
     held |= {"frozen base": chip_bytes(frozen)} if frozen else {}
     held |= {role: chip_bytes(model.variables) for role, model in others.items()}
-    planner = _Planner(config, capacity - sum(held.values()), starting)
+    planner = _Planner(config, chips.capacity - sum(held.values()), starting, chips.chip)
 
     longest, hint = config.rollout.max_tokens, method.hint_tokens
     learned = config.teacher.max_hint_tokens if config.sft.skill_share else hint * (not method.has_teacher)
@@ -120,12 +129,20 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
         shown = hint * (config.teacher.acts or not method.has_teacher)
         return make_engine(dataclasses.replace(model, mesh=host), _STOP_IDS, config.rollout, shown)
 
-    planner.sampling(SAMPLING, student, sampler := engine(student))
+    sampler = None
+    if config.decides:
+        planner.choosing("chooser's scoring", student, host, row_tokens)
+        if option_teacher := others.pop(OPTION_TEACHER, None):
+            planner.choosing(f"{OPTION_TEACHER}'s scoring", option_teacher, host, row_tokens)
+        if executor := others.pop(EXECUTOR, None):
+            planner.sampling(f"{EXECUTOR}'s {SAMPLING}", executor, sampler := engine(executor))
+    else:
+        planner.sampling(SAMPLING, student, sampler := engine(student))
     if writer := others.pop(WRITER, None):
         arch, requests = writer.architecture, config.rollout.tasks * config.skills.per_group
         writing = Engine(arch, host, dtype, _STOP_IDS, local_context(config, arch), requests)
         # The student's own base runs the student's programs on fewer rows, so it needs no compiling.
-        alike = writer.folder == student.folder and requests <= sampler.concurrency
+        alike = writer.folder == student.folder and requests <= config.rollout.concurrency
         planner.sampling(f"skill writer's {SAMPLING}", writer, writing, planner.phases[0] if alike else None)
     for role, model in others.items():  # A teacher only scores, unless it acts.
         if model is not teacher or config.teacher.acts:
@@ -136,9 +153,9 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
         planner.scoring(teacher or student, longest + hint, hinted_pack_tokens(config, hint))
     planner.learning(method, student, teacher or student, trainable, frozen, row_tokens)
     kernel = fused.choose(mesh.abstract_mesh, np.dtype(dtype), row_tokens, student.architecture.head_dim)
-    return Plan(
-        config, method, student, teacher, chips.chip, held, planner.phases, sampler, row_tokens, bool(kernel)
-    )
+    attention = kernel.__name__ if kernel else "plain"
+    sizes = (chips.chip, chips.capacity, held, planner.phases)
+    return Plan(config, method, student, teacher, *sizes, sampler, row_tokens, attention)
 
 
 def chip_bytes(tree: Any) -> int:
@@ -161,28 +178,47 @@ def _placed(arrays: Any, mesh: Mesh, spec: P) -> Any:
     )
 
 
+def _moments(config: Config, trainable: Any, mesh: Mesh) -> Any:
+    shapes = jax.eval_shape(adamw(config.optimizer).init, trainable)
+    return jax.tree.map(lambda x, to: x.update(sharding=to), shapes, shardings(shapes, mesh, "training"))
+
+
+def _sampling_copy(model: Model, host: Mesh) -> tuple[Any, int]:
+    """The weights that a host samples with, and the bytes on each chip of those that must be copied."""
+    copied = []
+
+    def copy(path: tuple, leaf: Any, target: NamedSharding) -> jax.ShapeDtypeStruct:
+        kind = sampling_dtype(path, leaf, model.dtype)
+        result = leaf.update(dtype=kind, sharding=NamedSharding(host, target.spec))
+        if needs_copy(leaf, kind, target):
+            copied.append(result)
+        return result
+
+    layout = shardings(model.variables, model.mesh, "sampling")
+    return jax.tree.map_with_path(copy, model.variables, layout), chip_bytes(copied)
+
+
+def _empty_pack(mesh: Mesh, size: int, room: float = packing.ENTRIES_PER_TOKEN) -> packing.Pack:
+    return _placed(packing.empty_pack(scoring.batch_rows(mesh), size, room), mesh, P(BATCH))
+
+
+def _letters(pack: packing.Pack) -> jax.ShapeDtypeStruct:
+    return pack.entries.update(shape=(pack.entries.shape[0], len(LETTERS)))  # type: ignore
+
+
 class _Planner:
     """Collects the phases. `free` is what a chip has left beside the arrays held throughout."""
 
-    def __init__(self, config: Config, free: int, starting: Callable[[str], None]):
+    def __init__(self, config: Config, free: int, starting: Callable[[str], None], chip: Chip):
         self._config, self._free, self._starting = config, free, starting
+        self._compiler_options = gpus.COMPILER_OPTIONS if chip.gpu else None
         self.phases: list[Phase] = []
 
     def sampling(self, name: str, model: Model, sampler: Engine, like: Phase | None = None) -> None:
-        copied = []
-
-        def copy(path: tuple, leaf: Any, target: NamedSharding) -> jax.ShapeDtypeStruct:
-            kind = sampling_dtype(path, leaf, model.dtype)
-            result = leaf.update(dtype=kind, sharding=NamedSharding(sampler.mesh, target.spec))
-            if needs_copy(leaf, kind, target):
-                copied.append(result)
-            return result
-
-        layout = shardings(model.variables, model.mesh, "sampling")
-        variables = jax.tree.map_with_path(copy, model.variables, layout)
-        sampler.size_cache(self._free - chip_bytes(copied))
+        variables, copied = _sampling_copy(model, sampler.mesh)
+        sampler.size_cache(self._free - copied)
         cache, replicas, entries = sampler.cache_shape, sampler.replicas, sampler.table_entries
-        arrays = {"sampling copy": chip_bytes(copied), "cache": chip_bytes(cache)}
+        arrays = {"sampling copy": copied, "cache": chip_bytes(cache)}
         if like:
             self.phases.append(Phase(name, like.parts | arrays, {}))
             return
@@ -208,8 +244,7 @@ class _Planner:
         )
 
     def scoring(self, model: Model, longest: int, pack_tokens: int) -> None:
-        size = packing.buckets(pack_tokens, longest)[-1]
-        pack = _placed(packing.empty_pack(scoring.batch_rows(model.mesh), size), model.mesh, P(BATCH))
+        pack = _empty_pack(model.mesh, packing.buckets(pack_tokens, longest)[-1])
         self._add(
             "teacher's scoring",
             model.mesh,
@@ -224,12 +259,29 @@ class _Planner:
             ),
         )
 
+    def choosing(self, name: str, model: Model, host: Mesh, size: int) -> None:
+        """On several hosts, each scores options with a copy of its own."""
+        variables, mesh, arrays = model.variables, model.mesh, {}
+        if host.size < mesh.size:
+            (variables, arrays["sampling copy"]), mesh = _sampling_copy(model, host), host
+        pack = _empty_pack(mesh, size, options.DECISIONS_PER_TOKEN)
+        inputs, static = (
+            (pack, _letters(pack), pack.entries),
+            {"arch": model.architecture, "dtype": model.dtype},
+        )
+        score = functools.partial(options.score_pack.lower, variables, inputs, np.float32(1), **static)
+        self._add(name, mesh, arrays, score=score)
+
     def learning(
         self, method: Method, model: Model, grader: Model, trainable: Any, frozen: Any, size: int
     ) -> None:
         config, mesh, one = self._config, model.mesh, np.float32(1)
-        pack = _placed(packing.empty_pack(scoring.batch_rows(mesh), size), mesh, P(BATCH))
-        values, mask = pack.entries.update(dtype=np.float32), pack.entries.update(dtype=bool)
+        pack = _empty_pack(
+            mesh, size, options.DECISIONS_PER_TOKEN if config.decides else packing.ENTRIES_PER_TOKEN
+        )
+        values, mask = pack.entries.update(dtype=np.float32), pack.entries.update(dtype=bool)  # type: ignore
+        each = values.update(shape=(*values.shape, len(LETTERS)))
+        offered = (_letters(pack), pack.entries, pack.entries, each, each) if config.decides else None
         signals, loss = signals_like(values, mask, tuple(method.signals)), as_argument(method.loss)
         static = {"arch": model.architecture, "dtype": model.dtype, "remat": config.model.remat}
         teacher, arrays = None, {"gradient": chip_bytes(trainable)}
@@ -241,7 +293,6 @@ class _Planner:
                 states, embedding, Form(kind.removeprefix("exact_"), config.teacher.top_k, arch.logit_cap)
             )
             arrays["teacher's states"] = chip_bytes(teacher)
-        moments = optax.ScaleByAdamState(_placed(np.int32(0), mesh, P()), trainable, trainable)
         self._add(
             UPDATE,
             mesh,
@@ -256,14 +307,14 @@ class _Planner:
                 mask,
                 loss,
                 one,
-                None,
+                offered,
                 teacher,
                 **static,
             ),
             apply=functools.partial(
                 apply.lower,
                 trainable,
-                moments,
+                _moments(config, trainable, mesh),
                 trainable,
                 one,
                 {"learning_rate": one},
@@ -279,15 +330,15 @@ class _Planner:
                 with jax.set_mesh(mesh):
                     lowered = call()
                 shapes = [x for x in jax.tree.leaves(call.args) if isinstance(x, jax.ShapeDtypeStruct)]
-                needed, hlo[program] = _compile(lowered, chip_bytes(shapes))
+                needed, hlo[program] = _compile(lowered, chip_bytes(shapes), self._compiler_options)
                 working.append(needed)
         self.phases.append(Phase(name, arrays | ({WORKING: max(working)} if working else {}), hlo))
 
 
-def _compile(lowered: Any, arguments: int) -> tuple[int, str]:
+def _compile(lowered: Any, arguments: int, compiler_options: dict | None = None) -> tuple[int, str]:
     """What a program needs beside its arguments, and its HLO unless the compiler finds no room for it."""
     try:
-        compiled = lowered.compile()
+        compiled = lowered.compile(compiler_options)
     except jax.errors.JaxRuntimeError as error:
         if not (total := _OVERFLOW.search(str(error))):
             raise

@@ -69,7 +69,7 @@ def check(config: Config, workdir: epath.PathLike | None, report: Callable[[Verd
         parent = storage.absolute(workdir or stack.enter_context(tempfile.TemporaryDirectory()))
         path = parent / f"check-{hosts.gather(uuid.uuid4().hex[:8])[0]}"
         if hosts.is_first():
-            stack.callback(lambda: path.exists() and path.rmtree())
+            stack.callback(storage.remove_tree, path)
         trial = _Trial(set_up(_shortened(config), path, None, _Quiet(), stack)[0], config)
         passed = True
         for verdict in trial.verdicts():
@@ -237,15 +237,20 @@ def arriving_share(params: Variables) -> float:
 
 
 def kernel_gap(kernel: fused.Kernel, arch: Architecture, mesh: Mesh, size: int) -> float:
-    """The largest relative error of `kernel`'s output and gradients, in each window, on a random tree."""
+    """The largest relative error of `kernel`'s output and gradients, in each window.
+
+    It tries a random tree, and a row with one episode and padding, for which a GPU has another kernel.
+    """
     random, rows = np.random.default_rng(0), scoring.batch_rows(mesh)
     paths = [random.integers(2**20, size=size // 2, dtype=np.int32)]
     for _ in range(8 * rows):  # Each leaves an earlier one at a random token.
         stem = paths[random.integers(len(paths))]
         branch = random.integers(2**20, size=random.integers(2, size // 4), dtype=np.int32)
         paths.append(np.concatenate([stem[: random.integers(size // 2)], branch]))
-    segments = [packing.Segment(ids, np.array([len(ids) - 1]), 0) for ids in paths]
-    tree = scoring.split_rows(next(packing.pack(segments, rows, size)).pack.tree, mesh)
+    trees = []
+    for episodes in (paths, list(random.integers(2**20, size=(rows, size - 7), dtype=np.int32))):
+        segments = [packing.Segment(ids, np.array([len(ids) - 1]), 0) for ids in episodes]
+        trees.append(scoring.split_rows(next(packing.pack(segments, rows, size)).pack.tree, mesh))
 
     @jax.jit
     def gap(tree: Any, window: jax.Array) -> jax.Array:
@@ -266,4 +271,4 @@ def kernel_gap(kernel: fused.Kernel, arch: Architecture, mesh: Mesh, size: int) 
         return jnp.stack([jnp.sqrt(jnp.sum((a - b) ** 2) / jnp.sum(b**2)) for a, b in pairs]).max()
 
     with jax.set_mesh(mesh):
-        return float(np.max([gap(tree, np.int32(window)) for window in sorted(set(arch.windows))]))
+        return float(np.max([gap(tree, np.int32(window)) for tree in trees for window in sorted(set(arch.windows))]))

@@ -19,7 +19,7 @@ TRAIN = ["train", "--config=tiny", "--workdir=gs://bucket/my run", AWKWARD]
 PYTHON = f"""#!{sys.executable}
 import json, os, signal, sys
 signal.signal(signal.SIGTERM, lambda *_: sys.exit("saved"))
-variables = {{name: value for name, value in os.environ.items() if name.startswith("AGENT_RL_")}}
+variables = {{name: value for name, value in os.environ.items() if name.startswith(("AGENT_RL_", "JAX_"))}}
 print(json.dumps([sys.argv[1:], variables]), flush=True)
 if "WAIT" in os.environ:
     signal.alarm(120)
@@ -34,12 +34,14 @@ if [[ $4 == scp ]]; then cp "$5" ~/"${6#*:}"; else cd && bash -c "${6#--command=
     "sbatch": """#!/bin/bash
 printf '%s\\n' "$@" >>~/calls
 cat >~/job.sh
+for option; do [[ $option != --ntasks-per-node=* ]] || export SLURM_NTASKS_PER_NODE=${option#*=}; done
 SLURM_JOB_ID=1234567 SLURM_JOB_NODELIST='gpu[3-4]' SLURM_JOB_NUM_NODES=2 bash ~/job.sh
 """,
     "scontrol": "#!/bin/bash\nprintf 'gpu3\\ngpu4\\n'\n",
     "srun": """#!/bin/bash
+tasks=$((2 * ${1#--ntasks-per-node=}))
 while [[ $1 == --* ]]; do shift; done
-for number in 0 1; do SLURM_PROCID=$number "$@"; done
+for ((number = 0; number < tasks; number++)); do SLURM_PROCID=$number "$@"; done
 """,
 }
 
@@ -96,9 +98,10 @@ def test_a_pod_is_installed_started_watched_and_stopped(run, tmp_path):
     executable(remote / "venv/bin/python", PYTHON)
     (remote / "variables").write_text("WAIT=1\n")
     (remote / "log").touch()
-    run(*POD, *TRAIN)
+    run(*POD, "--cache=gs://bucket/my cache", *TRAIN)
+    variables = {"AGENT_RL_COORDINATOR": "auto", "JAX_COMPILATION_CACHE_DIR": "gs://bucket/my cache"}
     started = json.loads(log_lines(tmp_path, 1)[0])
-    assert started == [["-u", "-m", "agent_rl", *TRAIN], {"AGENT_RL_COORDINATOR": "auto"}]
+    assert started == [["-u", "-m", "agent_rl", *TRAIN], variables]
     assert "still running" in run(*POD, *TRAIN, status=1)
     run(*POD, "stop")
     log_lines(tmp_path, 2)
@@ -133,6 +136,14 @@ def test_slurm_starts_one_numbered_host_on_each_node_as_its_dry_run_says(run, tm
     assert (tmp_path / "calls").read_text().splitlines() == 2 * calls
 
 
+def test_slurm_starts_a_host_for_each_gpu_if_asked(run):
+    output = run(LAUNCH / "slurm_gpu.sh", "--nodes=2", "--gpus-per-node=2", "--ntasks-per-node=2", *TRAIN)
+    started = [json.loads(line)[1] for line in output.splitlines()]
+    assert [(one["AGENT_RL_HOST_INDEX"], one["AGENT_RL_HOST_COUNT"]) for one in started] == [
+        (index, "4") for index in "0123"
+    ]
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -143,7 +154,8 @@ def test_slurm_starts_one_numbered_host_on_each_node_as_its_dry_run_says(run, tm
         ([*POD, "train", "--config=tiny", "--workdir=runs/a"], "all workers share"),
         ([*POD, "--extras=a b", "install"], "commas"),
         ([LAUNCH / "slurm_gpu.sh", "--nodes", "2", "train"], "--name=value"),
-        ([LAUNCH / "slurm_gpu.sh", "--ntasks=16", "train"], "one process"),
+        ([LAUNCH / "slurm_gpu.sh", "--ntasks=16", "train"], "--ntasks-per-node"),
+        ([LAUNCH / "slurm_gpu.sh", "--ntasks-per-node=all", "train"], "a number of processes"),
         ([LAUNCH / "slurm_gpu.sh", "--python=/absent", "train"], "There is no /absent"),
     ],
 )

@@ -30,6 +30,7 @@ from agent_rl.rollout.remote import EndpointPolicy
 from agent_rl.rollout.sampler import make_engine
 from agent_rl.runs import models
 
+EXECUTOR, OPTION_TEACHER = "executor", "option teacher"
 _RECORDS = (".jsonl", ".json", ".gz")
 
 
@@ -55,7 +56,7 @@ def local_models(config: Config) -> dict[str, str]:
         re.compile(config.decision.spans or "")
     except re.error as error:
         raise UsageError(f"decision.spans is no regular expression: {error}.") from None
-    names = {"executor": config.decision.executor, "option teacher": config.decision.teacher}
+    names = {EXECUTOR: config.decision.executor, OPTION_TEACHER: config.decision.teacher}
     kinds = {role: n for role, n in names.items() if n and n != "scripted" and not n.endswith(_RECORDS)}
     return {role: name for role, name in kinds.items() if not _is_endpoint(name)}
 
@@ -106,7 +107,7 @@ class DecisionRollout:
             described = models.description(name)
             models.check_fit(name, described, config, mesh)
             envs.check_prompts(chat := Chat.load(described, config.model.thinking, config.model.tool_syntax))
-            self._local = load("executor"), chat
+            self._local = load(EXECUTOR), chat
 
     def prompts(self, chat: Chat) -> Prompts:
         """The chooser's prompts. Refuses a model without letters, and a first question past the token cap."""
@@ -164,7 +165,7 @@ class DecisionRollout:
             return teachers.endpoint_teacher(self._endpoint(name))
         if name.endswith(_RECORDS):
             return teachers.file_teacher(name)
-        chooser = Chooser(self._load("option teacher"), name, stored_calibration(name) or Calibration())
+        chooser = Chooser(self._load(OPTION_TEACHER), name, stored_calibration(name) or Calibration())
         temperature = chooser.calibration.temperature
         return lambda decisions: [x if x is None else x / temperature for x in chooser.score(decisions)]
 

@@ -48,7 +48,7 @@ class MetricWriter:
         if not hosts.is_first():
             return
         with storage.writing(self._file.parent):
-            self._file.parent.rmtree(missing_ok=True)
+            storage.remove_tree(self._file.parent)
         events = b"".join(_event(*self._scalars(row)) for row in logged)
         storage.replace(self._file, _record(Event(file_version="brain.Event:2")) + events)
         if config.records.wandb_project:

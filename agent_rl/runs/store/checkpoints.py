@@ -232,7 +232,7 @@ class Checkpoints:
     def _remove(self, path: epath.Path) -> None:
         with storage.writing(path):
             (path / "state.json").unlink(missing_ok=True)  # First, so that what a kill leaves is incomplete.
-            path.rmtree(missing_ok=True)
+            storage.remove_tree(path)
 
     def _damaged(self, name: CheckpointId | str, cause: str) -> UsageError:
         earlier = [

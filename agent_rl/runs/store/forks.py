@@ -28,7 +28,7 @@ def branch(source: epath.Path, mark: CheckpointId, target: epath.Path, entries: 
     with storage.writing(target):
         storage.replace(target / _COPYING, "")
         for path in [path for path in target.iterdir() if path.name != _COPYING]:
-            path.rmtree() if path.is_dir() else path.unlink()
+            storage.remove_tree(path) if path.is_dir() else path.unlink()
         _link_checkpoints(Checkpoints(source), mark, target)
         logs = {name: folder.rows_until(source / name, mark) for name in folder.LOGS}
         for name, rows in logs.items():
