@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ import jax
 from agent_rl import hosts, presets, stopping
 from agent_rl.analysis.statistics import summarize
 from agent_rl.chat import Chat
-from agent_rl.config import EnvConfig, RolloutConfig
+from agent_rl.config import STEP_KEYS, EnvConfig, RolloutConfig
 from agent_rl.data.tasks import plain
 from agent_rl.envs import contract, registry
 from agent_rl.envs.faults import EnvError
@@ -25,6 +24,7 @@ from agent_rl.envs.results import rounded
 from agent_rl.envs.runners import make_runner
 from agent_rl.episode import REFUSED, Episode, Task
 from agent_rl.errors import UsageError, describe
+from agent_rl.learning import overlap
 from agent_rl.rollout import relayed, scheduler
 from agent_rl.rollout.outages import Patience, broke, commonest_failure
 from agent_rl.rollout.play import play
@@ -39,6 +39,12 @@ class Unscored(UsageError):
 
 class Harness(functools.partial):
     """Marks a function as a harness, whatever its parameters are called."""
+
+
+def checked_limits(limits: Mapping[str, Any]) -> RolloutConfig:
+    if misplaced := [name for name in limits if name in STEP_KEYS]:
+        raise UsageError(f"{misplaced[0]} is no limit of an episode. Your loop or roll_out sets it.")
+    return presets.section(RolloutConfig, limits)
 
 
 class Environments:
@@ -67,7 +73,7 @@ class Environments:
         reward_weights: Sequence[float] = (),
         **limits: Any,
     ):
-        self.limits = presets.section(RolloutConfig, limits)
+        self.limits = checked_limits(limits)
         presets.section(EnvConfig, {"isolation": isolation, "timeout": timeout})
         self._isolation, self._timeout = isolation, timeout
         self.is_harness = isinstance(env, Harness) or harness.is_harness(env)
@@ -83,7 +89,6 @@ class Environments:
         """In a run, the `Sources` of those tasks."""
         self._progress: scheduler.Progress | None = None
         self._warned: set[str] = set()
-        self.clock = scheduler.Clock()
         self.patience: Patience | None = None
         """With it, `play` waits for an outage to end."""
 
@@ -116,16 +121,19 @@ class Environments:
         policy: Policy | Callable[[], contextlib.AbstractContextManager[Policy]],
         spare: bool = False,
         limits: RolloutConfig | None = None,
+        graded: bool = True,
     ) -> list[Episode]:
         """An episode for each job. Unless they are `spare`, it is an error if all of them break.
 
         A policy that caches is given as a function that opens a new one, for each attempt in an outage.
+        Unless the episodes are `graded`, no reward function or judge is asked about them.
         """
 
         def attempt(jobs: Sequence[Job]) -> list[Episode]:
             with policy() if callable(policy) else contextlib.nullcontext(policy) as opened:
-                return self._attempt(jobs, opened, self.clock, limits or self.limits)
+                return self._attempt(jobs, opened, limits or self.limits, graded)
 
+        overlap.pause()
         episodes = self.patience.play(jobs, attempt) if self.patience else attempt(jobs)
         self._settle_refusals(episodes)
         if episodes and not spare and all(map(broke, episodes)):
@@ -133,7 +141,7 @@ class Environments:
         return episodes
 
     def _attempt(
-        self, jobs: Sequence[Job], policy: Policy, clock: scheduler.Clock, config: RolloutConfig
+        self, jobs: Sequence[Job], policy: Policy, config: RolloutConfig, graded: bool
     ) -> list[Episode]:
         turns, count = relayed.turns if self.is_harness else None, jax.process_count()
         own = [job for job in jobs if job.group % count == jax.process_index()]
@@ -141,15 +149,13 @@ class Environments:
             play(dataclasses.replace(job, group=job.group // count), policy, self.runner, config, turns)
             for job in own
         ]
-        with stopping.interruptible():
-            episodes = scheduler.run(
-                plays, policy.advance, config.concurrency, config.lockstep, clock, self._progress
-            )
+        delay = config.answer_delay if config.lockstep else None
+        with stopping.interruptible(), overlap.playing():
+            episodes = scheduler.run(plays, policy.advance, config.concurrency, delay, self._progress)
             for episode in episodes:
                 policy.settle(episode)
-            start = time.perf_counter()
-            self._score(own, episodes, config.concurrency)
-            clock.environments += time.perf_counter() - start
+            if graded:
+                self._score(own, episodes, config)
         if count == 1:
             return episodes
         shares = [
@@ -209,14 +215,14 @@ class Environments:
                     *(sum(counts), sum(map(bool, counts)), len(counts), key.removeprefix(REFUSED)),
                 )
 
-    def _score(self, jobs: Sequence[Job], episodes: Sequence[Episode], concurrency: int) -> None:
+    def _score(self, jobs: Sequence[Job], episodes: Sequence[Episode], config: RolloutConfig) -> None:
         groups = collections.defaultdict(list)
         for job, episode in zip(jobs, episodes, strict=True):
             if not episode.failed:
                 groups[job.group, job.task.id, job.temperature].append(episode)
         ungraded = [episode for episode in episodes if episode.metrics.pop(UNGRADED, None)]
         if self.rewards:
-            self.rewards.score([*groups.values()], concurrency)
+            self.rewards.score([*groups.values()], config.concurrency)
         elif ungraded and UNGRADED not in self._warned:
             self._warned.add(UNGRADED)
             logging.getLogger(__name__).warning("Every reply scores 0. Name a reward in env.reward.")
@@ -225,5 +231,5 @@ class Environments:
             episode.completion = 0.0 if episode.failed else min(max(rounded(first), 0.0), 1.0)
             episode.success = episode.completion == 1
         for episode in episodes:
-            if episode.failed or (episode.capped and self.limits.capped == "zero"):
+            if episode.failed or (episode.capped and config.capped == "zero"):
                 episode.reward = 0.0
