@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --d
 # Packages are compiled as they are first imported, and every later process should reuse that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow test-adapters lint bench bench-shapes bench-learning
+.PHONY: quickstart test test-slow test-adapters lint bench bench-shapes bench-learning bench-accelerator
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agent-rl train --config=quickstart --workdir=runs/quickstart
@@ -34,6 +34,13 @@ bench: $(VENV)/.installed
 
 bench-shapes: $(VENV)/.installed
 	@$(BIN)/python -m benchmarks.speed.shapes $(ARGS)
+
+# It installs the extra for the hardware that it finds, unless one is named: make bench-accelerator EXTRA=cuda13
+EXTRA ?= $(shell if command -v nvidia-smi >/dev/null; then echo cuda; \
+	elif grep -qsx 0x1ae0 /sys/bus/pci/devices/*/vendor && ls /dev/accel* /dev/vfio/[0-9]* 2>/dev/null | grep -q .; then echo tpu; fi)
+bench-accelerator: $(VENV)/.installed
+	$(if $(EXTRA),$(INSTALL) --editable ".[$(EXTRA)]")
+	@$(BIN)/python -m benchmarks.accelerator $(ARGS)
 
 bench-learning: $(LEARNING)/.installed
 	@$(LEARNING)/bin/python -m benchmarks.learning $(ARGS)

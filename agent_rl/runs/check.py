@@ -276,4 +276,6 @@ def kernel_gap(kernel: fused.Kernel, arch: Architecture, mesh: Mesh, size: int) 
         return jnp.stack([jnp.sqrt(jnp.sum((a - b) ** 2) / jnp.sum(b**2)) for a, b in pairs]).max()
 
     with jax.set_mesh(mesh):
-        return float(np.max([gap(tree, np.int32(window)) for tree in trees for window in sorted(set(arch.windows))]))
+        return float(
+            np.max([gap(tree, np.int32(window)) for tree in trees for window in sorted(set(arch.windows))])
+        )
