@@ -154,7 +154,7 @@ def sampling(size: Size, folder: pathlib.Path) -> Iterator[tuple[str, Figures]]:
 
 
 def updating(size: Size, folder: pathlib.Path) -> Iterator[tuple[str, Figures]]:
-    """One step on four episodes that fill a row each. What the backward pass computes again does not count."""
+    """One step on four episodes that fill a row each. Work that is done a second time does not count."""
     model = for_training(random_model(size, folder), size.lora_rank, 32.0, 0)
     state, arch, episodes = begin(model, adamw(OptimizerConfig())), model.architecture, []
     for ids in np.random.default_rng(0).integers(size.vocabulary, size=(4, size.row + 1)).tolist():

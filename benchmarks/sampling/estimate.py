@@ -3,10 +3,9 @@
 import collections
 import dataclasses
 
-from agent_rl.planning.chips import Chip
-
 from agent_rl.learning import speed
 from agent_rl.model import Architecture
+from agent_rl.planning.chips import Chip
 from benchmarks.sampling.play import Decode, Prefill, Record
 
 BANDWIDTH_SHARE, FLOPS_SHARE = 0.85, 0.5
