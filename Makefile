@@ -3,13 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LEARNING := build/bench/learning
 ADAPTERS := build/adapters
+GPU := build/gpu
 PIP := bin/python -m pip install --quiet --disable-pip-version-check --no-compile
 INSTALL := $(VENV)/$(PIP)
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --durations=15
 # Packages are compiled as they are first imported, and every later process should reuse that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow test-adapters lint bench bench-shapes bench-learning bench-accelerator
+.PHONY: quickstart test test-slow test-adapters test-gpu-compiler lint bench bench-shapes bench-learning bench-accelerator
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agent-rl train --config=quickstart --workdir=runs/quickstart
@@ -22,6 +23,10 @@ test-slow: $(VENV)/.installed-integration
 
 test-adapters: $(ADAPTERS)/.installed
 	$(ADAPTERS)/bin/pytest tests/envs/verifiers tests/envs/mcp_tools tests/envs/test_reasoning.py
+
+# It needs Python 3.12, and no GPU: make test-gpu-compiler PYTHON=python3.12
+test-gpu-compiler: $(GPU)/.installed
+	$(GPU)/bin/pytest tests/sampling/test_kernels.py tests/planning -k "gpu_kernels or for_gpus or (each_kernel and hopper)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -56,6 +61,12 @@ $(LEARNING)/.installed: pyproject.toml
 $(ADAPTERS)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(ADAPTERS)
 	$(ADAPTERS)/$(PIP) pytest reasoning-gym==0.1.25 --editable ".[mcp,verifiers]"
+	@touch $@
+
+# Without a GPU, JAX would complain of its plugin in the tests' environment.
+$(GPU)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(GPU)
+	$(GPU)/$(PIP) pytest --editable ".[plan-gpu]"
 	@touch $@
 
 $(BIN)/python:

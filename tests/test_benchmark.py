@@ -59,3 +59,16 @@ def test_the_real_loop_plays_exactly_the_workloads_tokens():
     assert done.returncode == 0, done.stderr
     assert "2 episodes of 42 tokens" in done.stdout
     assert json.loads(done.stdout.splitlines()[-1])["step_ratio"] is None
+
+
+@pytest.mark.slow
+def test_the_accelerators_benchmark_runs_at_a_small_size(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.accelerator", "--small", f"--out={tmp_path / 'out.json'}"]
+    done = subprocess.run(
+        ["env", "JAX_NUM_CPU_DEVICES=1", *command], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert results["small check: one step"]["verdict"] == "PASS"
+    assert (results["small prefill"]["tokens"], results["small update"]["tokens"]) == (4 * 256, 512)
+    assert results["small decoding"]["share_of_bandwidth"] > 0 < results["small update"]["share_of_flops"]

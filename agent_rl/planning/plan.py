@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import pathlib
 import re
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from agent_rl.errors import UsageError
 from agent_rl.learning import options, packing, scoring
 from agent_rl.learning.divergences import Form, Teacher
 from agent_rl.learning.programs import accumulate, apply, as_argument, signals_like
+from agent_rl.losses import Mixture
 from agent_rl.methods.decisions.prompts import LETTERS
 from agent_rl.methods.decisions.rollout import EXECUTOR, OPTION_TEACHER
 from agent_rl.methods.skill_sd.method import WRITER
@@ -48,9 +48,10 @@ from agent_rl.runs.optimizer import adamw
 from agent_rl.runs.run import hinted_pack_tokens
 from agent_rl.sampling import Engine, batches, programs
 from agent_rl.sampling.engine import DECODE_STEPS, decode_rows
+from agent_rl.sampling.memory import device_bytes
 from agent_rl.sampling.weights import needs_copy, sampling_dtype
 
-SAMPLING, UPDATE, WORKING = "sampling", "update", "working memory"
+SAMPLING, SCORING, UPDATE, WORKING = "sampling", "teacher's scoring", "update", "working memory"
 _STOP_IDS = (0, 1)
 """Stand-ins, since no tokenizer is read. Their values change no shape."""
 _OVERFLOW = re.compile(r"(?is)out of memory.{0,30}hbm.*?([\d.]+)([GT])\b")
@@ -66,6 +67,8 @@ class Phase:
     """Without `WORKING` if the arrays alone overflow, and so nothing was compiled."""
     hlo: dict[str, str]
     """The compiled programs, by name."""
+    apart: bool = False
+    """Whether it runs on the sampler's own chips, which hold nothing throughout."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Plan:
     teacher: Model | None
     chip: Chip
     capacity: int
+    hosts: int
     held: dict[str, int]
     phases: list[Phase]
     sampler: Engine | None
@@ -85,7 +89,7 @@ class Plan:
     """The path of attention in training."""
 
     def peak(self, phase: Phase) -> int:
-        return sum(self.held.values()) + sum(phase.parts.values())
+        return sum(self.held.values()) * (not phase.apart) + sum(phase.parts.values())
 
     @property
     def overflowing(self) -> list[Phase]:
@@ -101,8 +105,9 @@ def make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> 
 def _make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) -> Plan:
     if config.model.name == SCRATCH:
         raise UsageError("A model from scratch has no config.json yet. Set model.name to a run of it.")
-    mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor, chips.devices)
-    host = make_mesh(-1, 1, config.mesh.tensor, chips.host)
+    mesh, apart = models.training_mesh(config, chips.devices), config.rollout.devices
+    host = make_mesh(-1, 1, config.mesh.tensor, chips.host[: len(chips.host) - apart])
+    playing = make_mesh(-1, 1, config.mesh.tensor, chips.host[-apart:])
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     student = _abstract_model(config.model.name, config, mesh, dtype, trained=True)
     method = load_method(config)
@@ -114,12 +119,12 @@ def _make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) ->
     if teacher := others.get("teacher"):
         check_fit(method.models["teacher"], teacher.folder, config, mesh, method.hint_tokens)
 
-    held = {"trained weights": chip_bytes(trainable)}
-    held["optimiser state"] = chip_bytes(_moments(config, trainable, mesh)[1:])
-    held |= {f"{name} snapshot": chip_bytes(trainable) for name in method.snapshots}
-    held |= {"frozen base": chip_bytes(frozen)} if frozen else {}
-    held |= {role: chip_bytes(model.variables) for role, model in others.items()}
-    planner = _Planner(config, chips.capacity - sum(held.values()), starting, chips.chip)
+    held = {"trained weights": device_bytes(trainable)}
+    held["optimiser state"] = device_bytes(_moments(config, trainable, mesh)[1:])
+    held |= {f"{name} snapshot": device_bytes(trainable) for name in method.snapshots}
+    held |= {"frozen base": device_bytes(frozen)} if frozen else {}
+    held |= {role: device_bytes(model.variables) for role, model in others.items()}
+    planner = _Planner(config, chips, sum(held.values()), starting)
 
     longest, hint = config.rollout.max_tokens, method.hint_tokens
     learned = config.teacher.max_hint_tokens if config.sft.skill_share else hint * (not method.has_teacher)
@@ -127,7 +132,8 @@ def _make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) ->
 
     def engine(model: Model) -> Engine:
         shown = hint * (config.teacher.acts or not method.has_teacher)
-        return make_engine(dataclasses.replace(model, mesh=host), _STOP_IDS, config.rollout, shown)
+        limits = dataclasses.replace(config.rollout, devices=0)
+        return make_engine(dataclasses.replace(model, mesh=playing), _STOP_IDS, limits, shown)
 
     sampler = None
     if config.decides:
@@ -137,29 +143,26 @@ def _make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) ->
         if executor := others.pop(EXECUTOR, None):
             planner.sampling(f"{EXECUTOR}'s {SAMPLING}", executor, sampler := engine(executor))
     else:
-        planner.sampling(SAMPLING, student, sampler := engine(student))
+        planner.sampling(SAMPLING, student, sampler := engine(student), apart=bool(apart))
     if writer := others.pop(WRITER, None):
         arch, requests = writer.architecture, config.rollout.tasks * config.skills.per_group
         writing = Engine(arch, host, dtype, _STOP_IDS, local_context(config, arch), requests)
         # The student's own base runs the student's programs on fewer rows, so it needs no compiling.
-        alike = writer.folder == student.folder and requests <= config.rollout.concurrency
+        alike = writer.folder == student.folder and requests <= config.rollout.concurrency and not apart
         planner.sampling(f"skill writer's {SAMPLING}", writer, writing, planner.phases[0] if alike else None)
     for role, model in others.items():  # A teacher only scores, unless it acts.
         if model is not teacher or config.teacher.acts:
-            planner.sampling(f"{role}'s {SAMPLING}", model, engine(model))
-    if (
-        method.has_teacher or teacher
-    ):  # Student and reference score the same way, in less than an update takes.
+            planner.sampling(f"{role}'s {SAMPLING}", model, engine(model), apart=bool(apart))
+    # Student and reference score the same way, in less than an update takes.
+    if method.has_teacher or teacher:
         planner.scoring(teacher or student, longest + hint, hinted_pack_tokens(config, hint))
     planner.learning(method, student, teacher or student, trainable, frozen, row_tokens)
+    if config.rollout.lag and not method.supervised and not apart:
+        planner.beside_the_rollout()
     kernel = fused.choose(mesh.abstract_mesh, np.dtype(dtype), row_tokens, student.architecture.head_dim)
     attention = kernel.__name__ if kernel else "plain"
-    sizes = (chips.chip, chips.capacity, held, planner.phases)
+    sizes = (chips.chip, chips.capacity, len(chips.devices) // len(chips.host), held, planner.phases)
     return Plan(config, method, student, teacher, *sizes, sampler, row_tokens, attention)
-
-
-def chip_bytes(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _abstract_model(name: str, config: Config, mesh: Mesh, dtype: str, trained: bool = False) -> Model:
@@ -195,7 +198,7 @@ def _sampling_copy(model: Model, host: Mesh) -> tuple[Any, int]:
         return result
 
     layout = shardings(model.variables, model.mesh, "sampling")
-    return jax.tree.map_with_path(copy, model.variables, layout), chip_bytes(copied)
+    return jax.tree.map_with_path(copy, model.variables, layout), device_bytes(copied)
 
 
 def _empty_pack(mesh: Mesh, size: int, room: float = packing.ENTRIES_PER_TOKEN) -> packing.Pack:
@@ -206,19 +209,37 @@ def _letters(pack: packing.Pack) -> jax.ShapeDtypeStruct:
     return pack.entries.update(shape=(pack.entries.shape[0], len(LETTERS)))  # type: ignore
 
 
-class _Planner:
-    """Collects the phases. `free` is what a chip has left beside the arrays held throughout."""
+def _divergence(method: Method) -> str | None:
+    """The exact divergence that its loss reads. Each kind takes about as much memory."""
+    if isinstance(method.loss, Mixture):
+        term = method.config.teacher.term
+        return term.removeprefix("exact_") if method.has_teacher and term.startswith("exact_") else None
+    values: Any = jax.ShapeDtypeStruct((1, 1), np.float32)
+    tokens = signals_like(values, values.update(dtype=bool), tuple(method.signals))._replace(logp=values)
+    try:
+        jax.eval_shape(lambda tokens: method.loss(tokens), tokens)
+    except Exception:  # `load_method` has traced it with a divergence.
+        return "forward_kl"
+    return None
 
-    def __init__(self, config: Config, free: int, starting: Callable[[str], None], chip: Chip):
-        self._config, self._free, self._starting = config, free, starting
-        self._compiler_options = gpus.COMPILER_OPTIONS if chip.gpu else None
+
+class _Planner:
+    """Collects the phases. `held` is what each chip that trains holds throughout."""
+
+    def __init__(self, config: Config, chips: Slice, held: int, starting: Callable[[str], None]):
+        self._config, self._starting = config, starting
+        self._free = {False: chips.capacity - held, True: chips.capacity}
+        self._compiler_options = gpus.COMPILER_OPTIONS if chips.chip.gpu else None
         self.phases: list[Phase] = []
 
-    def sampling(self, name: str, model: Model, sampler: Engine, like: Phase | None = None) -> None:
+    def sampling(
+        self, name: str, model: Model, sampler: Engine, like: Phase | None = None, apart: bool = False
+    ) -> None:
         variables, copied = _sampling_copy(model, sampler.mesh)
-        sampler.size_cache(self._free - copied)
+        copied = device_bytes(variables) if apart else copied
+        sampler.size_cache(self._free[apart] - copied)
         cache, replicas, entries = sampler.cache_shape, sampler.replicas, sampler.table_entries
-        arrays = {"sampling copy": copied, "cache": chip_bytes(cache)}
+        arrays = {"sampling copy": copied, "cache": device_bytes(cache)}
         if like:
             self.phases.append(Phase(name, like.parts | arrays, {}))
             return
@@ -231,6 +252,7 @@ class _Planner:
             name,
             sampler.mesh,
             arrays,
+            apart,
             prefill=functools.partial(programs.prefill.lower, variables, cache, chunk, **static),
             decode=functools.partial(
                 programs.decode.lower,
@@ -246,7 +268,7 @@ class _Planner:
     def scoring(self, model: Model, longest: int, pack_tokens: int) -> None:
         pack = _empty_pack(model.mesh, packing.buckets(pack_tokens, longest)[-1])
         self._add(
-            "teacher's scoring",
+            SCORING,
             model.mesh,
             {},
             score=functools.partial(
@@ -284,15 +306,16 @@ class _Planner:
         offered = (_letters(pack), pack.entries, pack.entries, each, each) if config.decides else None
         signals, loss = signals_like(values, mask, tuple(method.signals)), as_argument(method.loss)
         static = {"arch": model.architecture, "dtype": model.dtype, "remat": config.model.remat}
-        teacher, arrays = None, {"gradient": chip_bytes(trainable)}
-        if method.has_teacher and (kind := config.teacher.term).startswith("exact_"):
+        teacher, arrays = None, {"gradient": device_bytes(trainable)}
+        several = not method.supervised and config.optimizer.minibatches * config.optimizer.epochs > 1
+        if several and config.rollout.lag:
+            arrays["second copy"] = device_bytes(trainable)
+        if kind := _divergence(method):
             arch = grader.architecture
             states = values.update(shape=(*values.shape, arch.width), dtype=grader.dtype)
             embedding = output_embedding(grader.variables, arch).update(dtype=grader.dtype)  # type: ignore
-            teacher = Teacher(
-                states, embedding, Form(kind.removeprefix("exact_"), config.teacher.top_k, arch.logit_cap)
-            )
-            arrays["teacher's states"] = chip_bytes(teacher)
+            teacher = Teacher(states, embedding, Form(kind, config.teacher.top_k, arch.logit_cap))
+            arrays["teacher's states"] = device_bytes(teacher)
         self._add(
             UPDATE,
             mesh,
@@ -322,17 +345,27 @@ class _Planner:
             ),
         )
 
-    def _add(self, name: str, mesh: Mesh, arrays: dict[str, int], **calls: functools.partial) -> None:
+    def beside_the_rollout(self) -> None:
+        """With a lag, scoring and the update take turns with the sampler, whose arrays stay meanwhile."""
+        first = self.phases[0]
+        for at, phase in enumerate(self.phases):
+            if phase.name in (SCORING, UPDATE):
+                parts = {name: size for name, size in first.parts.items() if name != WORKING} | phase.parts
+                self.phases[at] = dataclasses.replace(phase, parts=parts)
+
+    def _add(
+        self, name: str, mesh: Mesh, arrays: dict[str, int], apart: bool = False, **calls: functools.partial
+    ) -> None:
         hlo, working = {}, []
-        if sum(arrays.values()) <= self._free:
+        if sum(arrays.values()) <= self._free[apart]:
             self._starting(name)
             for program, call in calls.items():
                 with jax.set_mesh(mesh):
                     lowered = call()
                 shapes = [x for x in jax.tree.leaves(call.args) if isinstance(x, jax.ShapeDtypeStruct)]
-                needed, hlo[program] = _compile(lowered, chip_bytes(shapes), self._compiler_options)
+                needed, hlo[program] = _compile(lowered, device_bytes(shapes), self._compiler_options)
                 working.append(needed)
-        self.phases.append(Phase(name, arrays | ({WORKING: max(working)} if working else {}), hlo))
+        self.phases.append(Phase(name, arrays | ({WORKING: max(working)} if working else {}), hlo, apart))
 
 
 def _compile(lowered: Any, arguments: int, compiler_options: dict | None = None) -> tuple[int, str]:

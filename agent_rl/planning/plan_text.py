@@ -48,7 +48,8 @@ def _memory(plan: Plan) -> Iterator[str]:
     yield row("held throughout", sum(plan.held.values()))
     yield from (row(f"  {name}", size) for name, size in plan.held.items())
     for phase in plan.phases:
-        yield row(phase.name, plan.peak(phase)) + f" of {plan.capacity / GIB:.2f}, with what is held"
+        where = "on the sampler's own chips" if phase.apart else "with what is held"
+        yield row(phase.name, plan.peak(phase)) + f" of {plan.capacity / GIB:.2f}, {where}"
         yield from (row(f"  {name}", size) for name, size in phase.parts.items())
         if WORKING not in phase.parts:
             yield f"  {WORKING}: not compiled, since the arrays alone overflow"
@@ -56,7 +57,7 @@ def _memory(plan: Plan) -> Iterator[str]:
 
 def _episodes(plan: Plan, sampler: Engine) -> str:
     rollout = plan.config.rollout
-    replicas = plan.student.mesh.size // sampler.mesh.shape["tensor"]
+    replicas = plan.hosts * sampler.replicas
     states = f" and {sampler.state_count:,} states" if sampler.state_count else ""
     return (
         f"Episodes at once: {timing.episodes_at_once(plan, sampler)} of {sampler.max_tokens:,} tokens, "
@@ -75,6 +76,8 @@ def _time(plan: Plan) -> Iterator[str]:
         read = f" and {part.read:.2e} bytes" if part.read else ""
         yield f"  {name:<10}{part.seconds:>10,.1f} s for {part.flops:.2e} FLOPs{read}"
     total = sum(part.seconds for part in parts.values())
+    if rollout.lag and rollout.devices and "sampling" in parts:  # The two sides work at once.
+        total = max(parts["sampling"].seconds, total - parts["sampling"].seconds)
     yield f"  {'in all':<10}{total:>10,.1f} s, without environments, skills or exchanges between chips"
 
 
@@ -82,11 +85,12 @@ def _cures(plan: Plan) -> list[str]:
     config, mesh, arch = plan.config, plan.student.mesh, plan.student.architecture
     names = {phase.name for phase in plan.overflowing}
     sampling, learning = any(name.endswith(SAMPLING) for name in names), UPDATE in names
-    tensor = math.gcd(
-        *tensor_sizes(arch).values(), mesh.size // len({device.process_index for device in mesh.devices.flat})
-    )
+    tensor = math.gcd(*tensor_sizes(arch).values(), mesh.size // plan.hosts, config.rollout.devices)
     fewer = config.optimizer.pack_tokens // 2
     cures = {
+        f"--config.rollout.cache_tokens={(smaller := _smaller_cache(plan))}, to leave room for the update": (
+            smaller >= config.rollout.max_tokens + plan.method.hint_tokens
+        ),
         "--config.rollout.cache_tokens=none, which fits the cache to the free memory": (
             sampling and config.rollout.cache_tokens is not None
         ),
@@ -119,3 +123,12 @@ def _cures(plan: Plan) -> list[str]:
         "more chips, or larger ones": True,
     }
     return [cure for cure, applies in cures.items() if applies]
+
+
+def _smaller_cache(plan: Plan) -> int:
+    """The tokens that fit beside an update which overflows because of a lag, or else 0."""
+    phases = [phase for phase in plan.overflowing if "cache" in phase.parts and SAMPLING not in phase.name]
+    if not phases or not plan.sampler:
+        return 0
+    excess, sampler = max(map(plan.peak, phases)) - plan.capacity + GIB, plan.sampler
+    return int(sampler.cache_tokens - excess / sampler.token_bytes) // 1024 * 1024

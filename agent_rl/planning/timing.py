@@ -39,16 +39,17 @@ def estimate(plan: Plan) -> dict[str, Part]:
         actor, sampled = models[config.teacher.acts], sampled_tokens(rollout)
         size = jnp.dtype(actor.dtype).itemsize
         weights = size * sum(leaf.size for leaf in jax.tree.leaves(actor.variables))
-        replicas = plan.student.mesh.size // plan.student.mesh.shape["tensor"]
+        replicas = plan.hosts * plan.sampler.replicas
         waves = -(-episodes // max(1, episodes_at_once(plan, plan.sampler)))
         cache = context_bytes(actor.architecture, rollout.max_tokens, size) / rollout.max_tokens
         read["sampling"] = sampled * (waves * replicas * weights + episodes * cache)
 
-    def part(flops: float, read: float) -> Part:
-        seconds = max(flops / plan.chip.flops, read / plan.chip.bandwidth) / plan.student.mesh.size
-        return Part(flops, read, seconds)
+    def part(name: str) -> Part:
+        apart = plan.hosts * rollout.devices * (name == "sampling")
+        seconds = max(episodes * flops[name] / plan.chip.flops, read[name] / plan.chip.bandwidth)
+        return Part(episodes * flops[name], read[name], seconds / (apart or plan.student.mesh.size))
 
-    return {name: part(episodes * flops[name], read[name]) for name in flops if flops[name]}
+    return {name: part(name) for name in flops if flops[name]}
 
 
 def sampled_tokens(rollout: RolloutConfig) -> int:
@@ -58,10 +59,10 @@ def sampled_tokens(rollout: RolloutConfig) -> int:
 
 def episodes_at_once(plan: Plan, sampler: Engine) -> int:
     """How many play at once on the whole slice if each reaches the token cap and shares nothing."""
-    hosts, each = plan.student.mesh.size // sampler.mesh.size, sampler.cache_tokens // sampler.max_tokens
+    each = sampler.cache_tokens // sampler.max_tokens
     if sampler.state_count:
         each = min(each, sampler.state_count // STATES_PER_EPISODE)
-    return hosts * min(sampler.concurrency, sampler.replicas * each)
+    return plan.hosts * min(sampler.concurrency, sampler.replicas * each)
 
 
 def forward_flops(arch: Architecture, tokens: int) -> int:

@@ -90,10 +90,10 @@ class Engine:
             memory.device_bytes(abstract_cache(self.arch, self.mesh, pages, 1, states, self.dtype))
             for pages, states in ((1, 0), (0, 1))
         )
-        budget = memory.cache_bytes(free)
+        self.token_bytes, budget = max(token, 1), memory.cache_bytes(free)
         useful = FEWEST_STATES + STATES_PER_EPISODE * -(-self.concurrency // self.replicas)
         self.state_count = state and max(FEWEST_STATES, min(useful, budget // 2 // state))
-        affordable = (budget - self.state_count * state) // max(token, 1)
+        affordable = (budget - self.state_count * state) // self.token_bytes
         tokens = self._chosen_tokens or max(self.max_tokens, min(self._useful_tokens, affordable))
         pages = -(-tokens // self.page_size)
         self.cache_tokens, self._page_count = pages * self.page_size, 1 + pages

@@ -197,7 +197,7 @@ def test_a_file_of_messages_is_one_conversation(read, save):
         (b'{"messages": [{"role": "narrator", "content": ""}]}', "the role 'narrator'"),
         (b'{"messages": [{"role": "user", "content": "caf\xe9"}]}', "not UTF-8"),
         (b'{"messages":' + b"[" * 100_000, "nested too deeply"),
-        (json.dumps(episode("a", True).to_record() | {"format_version": 2}).encode(), "Upgrade"),
+        (json.dumps(episode("a", True).to_record() | {"format_version": 99}).encode(), "Upgrade"),
         (json.dumps(episode("a", True).to_record() | {"reward": "high"}).encode(), "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

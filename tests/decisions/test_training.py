@@ -327,3 +327,21 @@ def test_a_local_model_executes_and_a_config_passes_its_check(run, tmp_path, cap
     assert "FAIL" not in command(
         capsys, "train", f"--config={small.config_file(tmp_path, **SETTINGS)}", "--check"
     )
+
+
+@pytest.mark.slow
+def test_a_chooser_learns_from_older_episodes_and_resumes_exactly(tmp_path, monkeypatch):
+    config = small.config(**SETTINGS | {"steps": 3, "rollout__lag": 1, "eval__max_test_tasks": 0})
+    agent_rl.train(config, tmp_path / "whole")
+    assert [row.get("lag", 0) for row in small.rows(tmp_path / "whole")[-3:]] == [0, 1, 1]
+    labelled = steps.labelled
+
+    def broken(method, groups, step):
+        return 1 / 0 if step == 2 and not method.supervised else labelled(method, groups, step)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(steps, "labelled", broken)
+        agent_rl.train(config, tmp_path / "broken")
+    agent_rl.train(config, tmp_path / "broken")
+    assert small.rows(tmp_path / "broken") == small.rows(tmp_path / "whole")
+    np.testing.assert_array_equal(weights(tmp_path / "broken"), weights(tmp_path / "whole"))

@@ -12,12 +12,14 @@ import types
 import jax
 import pytest
 
+import agent_rl
 from agent_rl import presets
 from agent_rl.commands import main
 from agent_rl.learning import speed
 from agent_rl.learning.state import begin
 from agent_rl.model import NO_WINDOW, Architecture, Model, init_params
-from agent_rl.planning import plan, plan_text, topology
+from agent_rl.planning import plan, plan_text, timing, topology
+from agent_rl.planning.chips import Chip
 from agent_rl.rollout.sampler import make_engine
 from agent_rl.runs.optimizer import adamw
 from agent_rl.sampling import memory
@@ -47,18 +49,19 @@ def planned(monkeypatch):
     """Plans for CPU devices with a TPU's capacity. Nothing is compiled: each program needs `working`."""
 
     def make(flags, chips=8, capacity=16 * GIB, working=GIB):
-        monkeypatch.setattr(plan, "_compile", lambda lowered, arguments: (working, ""))
+        monkeypatch.setattr(plan, "_compile", lambda *_: (working, ""))
         stand_in = types.SimpleNamespace(lower=lambda *arguments, **static: None)
         for name in (
             "programs.prefill",
             "programs.decode",
             "scoring.score_pack",
+            "options.score_pack",
             "accumulate",
             "apply",
         ):
             monkeypatch.setattr(f"agent_rl.planning.plan.{name}", stand_in)
         devices = jax.devices()[:chips]
-        chips = topology.Slice(topology.Chip(capacity, 1e14), devices, devices)
+        chips = topology.Slice(Chip(capacity, 1e14, 1e12, "cpu"), capacity, devices, devices)
         return plan.make_plan(presets.resolve("sokoban_qwen3_4b", flags), chips, lambda _: None)
 
     return make
@@ -93,6 +96,68 @@ def test_what_does_not_fit_is_named_with_its_cures(planned):
     assert "grpo.kl" not in text and "cache_tokens" not in text
 
 
+LORA = ["method=grpo", "mesh.tensor=1", "model.lora_rank=32"]
+
+
+def test_with_a_lag_the_cache_stays_during_the_update_and_the_smaller_one_that_is_offered_fits(planned):
+    sizes = {"chips": 1, "capacity": 64 * GIB, "working": 14 * GIB}
+    assert not planned([*LORA, "rollout.cache_tokens=280000"], **sizes).overflowing
+    ahead = planned([*LORA, "rollout.lag=1"], **sizes | {"working": 16 * GIB})
+    sampling, update = (phase.parts for phase in ahead.phases)
+    assert update["cache"] == sampling["cache"] and update["second copy"] == update["gradient"]
+    (cure,) = re.findall(r"--config.(rollout.cache_tokens=\d+)", "\n".join(plan_text.lines(ahead, "x")))
+    assert not planned([*LORA, "rollout.lag=1", cure], **sizes | {"working": 16 * GIB}).overflowing
+
+
+def test_split_devices_are_counted_apart(planned):
+    result = planned(
+        ["method=grpo", "mesh.tensor=2", "rollout.devices=4", "rollout.lag=1"], capacity=32 * GIB
+    )
+    sampling, update = result.phases
+    assert result.held["trained weights"] == pytest.approx(4 * 4.022e9 / 4, 1e-3)
+    assert sampling.parts["sampling copy"] == pytest.approx(2 * 4.022e9 / 2, 1e-3)
+    assert result.peak(sampling) == sum(sampling.parts.values()) and "cache" not in update.parts
+    assert "in each of 2 sampler replica(s)" in "\n".join(plan_text.lines(result, "x"))
+
+
+def test_the_estimate_is_the_bytes_or_the_flops_over_the_chips_rates(planned):
+    flags = ["rollout.tasks=1", "rollout.group_size=2", "rollout.max_tokens=1024", "optimizer.minibatches=1"]
+    result = planned([*LORA, *flags], chips=1, capacity=64 * GIB)
+    parts, cache = timing.estimate(result), 147_456 * sum(range(1, 1025))
+    assert parts["sampling"].seconds == pytest.approx((1024 * 2 * 4.088e9 + 2 * cache) / 1e12, 1e-3)
+    assert parts["update"].seconds == 2 * 3 * timing.forward_flops(result.student.architecture, 1024) / 1e14
+
+
+def test_a_choosers_executor_and_teacher_are_counted(planned):
+    models = ["decision.executor=Qwen/Qwen3-8B", "decision.teacher=Qwen/Qwen3-8B"]
+    result = planned(["method=decision_sft", "mesh.tensor=2", *models], capacity=32 * GIB)
+    assert result.held["executor"] == result.held["option teacher"] == pytest.approx(2 * 8.191e9 / 8, 1e-3)
+    assert "executor's sampling" in [phase.name for phase in result.phases]
+
+
+class Taught(agent_rl.Method):
+    snapshots, has_teacher = ("teacher",), True
+
+    def label(self, groups, step):
+        return self.run.teach(self.run.model("teacher"), agent_rl.make_batch(groups))
+
+    def loss(self, tokens):
+        return 2 * tokens.divergence
+
+
+def test_a_users_method_is_planned_with_its_snapshot_and_its_exact_divergence(tmp_path):
+    flags = [
+        *small_flags(tmp_path),
+        f"method={__name__}:Taught",
+        "mesh.tensor=1",
+        "optimizer.pack_tokens=512",
+    ]
+    chips = topology.Slice(Chip(GIB, 1e14, 1e12, "cpu"), GIB, *[jax.devices()[:1]] * 2)
+    result = plan.make_plan(presets.resolve("sokoban_qwen3_4b", flags), chips, lambda _: None)
+    assert "teacher snapshot" in result.held
+    assert result.phases[-1].parts["teacher's states"] and result.phases[-1].parts[plan.WORKING]
+
+
 def test_the_compilers_refusal_gives_the_working_memory():
     def refuse():
         raise jax.errors.JaxRuntimeError(
@@ -100,7 +165,7 @@ def test_the_compilers_refusal_gives_the_working_memory():
             "required for HLO temporaries (16.50G) exceeds available HBM (15.75G)."
         )
 
-    assert plan._compile(types.SimpleNamespace(compile=refuse), 10 * GIB) == (6.5 * GIB, "")
+    assert plan._compile(types.SimpleNamespace(compile=lambda _: refuse()), 10 * GIB) == (6.5 * GIB, "")
 
 
 def test_a_run_takes_the_cache_that_the_plan_prints(planned, tmp_path, monkeypatch):
@@ -123,7 +188,7 @@ def test_a_run_takes_the_cache_that_the_plan_prints(planned, tmp_path, monkeypat
 def test_flops_count_the_pairs_that_each_window_lets_through():
     arch = Architecture(8, 4, 4, 2, heads=2, kv_heads=1, head_dim=2, context=64, windows=(NO_WINDOW, 3))
     pairs = sum(q - k < window for window in arch.windows for q in range(10) for k in range(q + 1))
-    assert plan_text.forward_flops(arch, 10) == speed.flops(arch, 10, 10) + pairs * 2 * 2 * 2 * 2
+    assert timing.forward_flops(arch, 10) == speed.flops(arch, 10, 10) + pairs * 2 * 2 * 2 * 2
 
 
 @pytest.mark.parametrize(
@@ -157,13 +222,10 @@ sys.exit(main(sys.argv[2:]))
 """
 
 
-@pytest.mark.slow
-def test_a_small_model_compiles_for_a_pod_with_splash_and_decodes_without_moving_weights(tmp_path):
-    python = os.environ.get("AGENT_RL_TPU_PYTHON") or (importlib.util.find_spec("libtpu") and sys.executable)
-    if not python:
-        pytest.skip("install the tpu extra, or set AGENT_RL_TPU_PYTHON to a Python that has it")
+def compiled(python, tmp_path, *flags):
+    """What the command prints, and its programs. It runs without a network where that can be arranged."""
     isolated = ["unshare", "-n"] * (subprocess.run("unshare -n true", shell=True).returncode == 0)
-    command = ["plan", "--config=sokoban_qwen3_4b", "--topology=v5e:4x4", *small_flags(tmp_path)]
+    command = ["plan", "--config=sokoban_qwen3_4b", *small_flags(tmp_path), *flags]
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("XLA_", "JAX_"))}
     done = subprocess.run(
         [*isolated, python, "-c", _PLAN_AND_KEEP_HLO, tmp_path / "hlo.json", *command],
@@ -172,17 +234,31 @@ def test_a_small_model_compiles_for_a_pod_with_splash_and_decodes_without_moving
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert "It fits" in done.stdout and "splash attention" in done.stdout
-    assert "Episodes at once: 32 of 512 tokens" in done.stdout
+    return done.stdout, json.loads((tmp_path / "hlo.json").read_text())
 
-    hlo = json.loads((tmp_path / "hlo.json").read_text())
+
+@pytest.mark.slow
+def test_a_small_model_compiles_for_gpus_with_the_samplers_kernel(tmp_path):
+    pytest.importorskip("jax_cuda13_plugin", reason="it needs the extra plan-gpu: make test-gpu-compiler")
+    text, hlo = compiled(sys.executable, tmp_path, "--topology=h100:2", "--config.method=grpo")
+    assert "It fits" in text and "cudnn attention" in text and "stood in" in text and "Estimated time" in text
+    assert all(re.search("triton|mosaic_gpu", hlo[program]) for program in ("prefill", "decode"))
+    assert 0 < largest_exchange(hlo["decode"]) < 512 * 128
+
+
+@pytest.mark.slow
+def test_a_small_model_compiles_for_a_pod_with_splash_and_decodes_without_moving_weights(tmp_path):
+    python = os.environ.get("AGENT_RL_TPU_PYTHON") or (importlib.util.find_spec("libtpu") and sys.executable)
+    if not python:
+        pytest.skip("install the tpu extra, or set AGENT_RL_TPU_PYTHON to a Python that has it")
+    text, hlo = compiled(python, tmp_path, "--topology=v5e:4x4")
+    assert "It fits" in text and "splash attention" in text and "Episodes at once: 32 of 512 tokens" in text
     assert set(hlo) == {"prefill", "decode", "score", "accumulate", "apply"}
     assert all(f"splash_mha_{part}" in hlo["accumulate"] for part in ("fwd", "dq", "dkv"))
     smallest_shard = 512 * 128  # Of one layer's key projection, on a sampler's chip.
     assert 0 < largest_exchange(hlo["decode"]) < smallest_shard <= largest_exchange(hlo["accumulate"])
     assert "f32[2,1,512,512]" in hlo["accumulate"]  # Each layer's input, with half of the tokens.
-    cache = r"bf16\[(258,16|4128),128\]\S* (copy|transpose)\("
-    assert "[258,16,128]" in hlo["decode"] and not re.search(cache, hlo["prefill"] + hlo["decode"])
+    assert all("tpu_custom_call" in hlo[program] for program in ("prefill", "decode"))
 
 
 def largest_exchange(hlo):

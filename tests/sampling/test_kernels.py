@@ -240,7 +240,7 @@ def test_the_tpu_kernel_lowers(tokens, dim):
     ("name", "topology"), [("triton", "a100:1"), ("triton", "h100:1"), ("hopper", "h100:1")]
 )
 def test_the_gpu_kernels_compile_and_copy_no_keys(name, topology, tokens, dim):
-    pytest.importorskip("jax_cuda13_plugin", reason="it needs the extra plan-gpu")
+    pytest.importorskip("jax_cuda13_plugin", reason="it needs the extra plan-gpu: make test-gpu-compiler")
     from agent_rl.planning.topology import describe
 
     where = jax.sharding.SingleDeviceSharding(describe(topology).devices[0])

@@ -331,6 +331,9 @@ def test_both_kinds_of_distillation_train_through_a_harness(tmp_path):
         assert row["teacher_kl"] > 0 and row["grad_norm"] > 0
     played = small.rows(tmp_path / "opsd/episodes", "opsd-train-000001.jsonl")
     assert {episode["teacher_text"] for episode in played} == {"say hello"}
+    train(small.config(method="opsd", **settings | {"steps": 3}, rollout__lag=1), tmp_path / "lag", env=run)
+    rows = small.rows(tmp_path / "lag")
+    assert [row.get("lag", 0) for row in rows] == [0, 1, 1] and all(row["grad_norm"] > 0 for row in rows)
 
 
 def test_the_agents_sdk_runs_unchanged(play):

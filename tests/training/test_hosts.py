@@ -38,7 +38,7 @@ def test_a_cluster_is_never_detected_unasked(joins, monkeypatch):
 
 
 def test_only_auto_lets_jax_detect_the_cluster(joins):
-    assert set(joins("auto")[0]) == {"initialization_timeout"}
+    assert set(joins("auto")[0]) == {"initialization_timeout", "local_device_ids"}
     (named,) = joins("node-1:8476", "4", "3")
     assert (named["coordinator_address"], named["num_processes"], named["process_id"]) == (
         "node-1:8476",
@@ -48,6 +48,17 @@ def test_only_auto_lets_jax_detect_the_cluster(joins):
     assert named["cluster_detection_method"] == "deactivate"
     assert joins("127.0.0.1:8476", "2", "0")[0]["coordinator_bind_address"] == "127.0.0.1:8476"
     assert not jax.config.jax_enable_preemption_service
+
+
+@pytest.mark.parametrize(("tasks", "local", "expected"), [(2, 0, [0, 1, 2, 3]), (4, 1, [2, 3]), (8, 3, [3])])
+def test_slurms_tasks_share_all_of_a_nodes_gpus(joins, monkeypatch, tasks, local, expected):
+    variables = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_STEP_NUM_NODES": 2, "SLURM_LOCALID": local}
+    for name, value in (variables | {"SLURM_STEP_NUM_TASKS": tasks}).items():
+        monkeypatch.setenv(name, str(value))
+    assert joins("auto")[0]["local_device_ids"] == expected
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "6")
+    with pytest.raises(UsageError, match="3 tasks cannot share a node's 4 GPUs"):
+        joins("auto")
 
 
 @pytest.mark.parametrize(

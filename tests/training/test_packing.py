@@ -37,3 +37,15 @@ def test_many_identical_siblings_spill_into_another_pack():
     segments = [packing.Segment(np.arange(60, dtype=np.int32), np.arange(1, 60), 59 * n) for n in range(9)]
     origins = np.concatenate([packed.origins.ravel() for packed in packing.pack(segments, 1, 64)])
     assert sorted(origins[origins >= 0]) == list(range(9 * 59))
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_rows_of_long_episodes_are_nine_tenths_full(rows):
+    random, segments = np.random.default_rng(0), []
+    for number in range(128):
+        own = random.integers(1000, size=random.integers(7200, 15200))
+        ids = np.append(np.full(800, number // 8), own).astype(np.int32)
+        segments.append(packing.Segment(ids, np.array([len(ids) - 1]), number))
+    packs = list(packing.pack(segments, rows, 16384))
+    assert sorted(np.concatenate([one.origins[one.origins >= 0] for one in packs])) == list(range(128))
+    assert sum(one.tokens for one in packs) > 0.9 * sum(one.pack.tokens.size for one in packs)

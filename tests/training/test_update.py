@@ -217,3 +217,13 @@ def averaged(tokens):
 def test_a_users_loss_of_the_wrong_shape_is_refused_by_name():
     with pytest.raises(UsageError, match="test_update:averaged must return one value for each token"):
         load_method(small.config(losses=["tests.training.test_update:averaged"]))
+
+
+def test_bfloat16_moments_follow_a_decay_that_rounding_to_the_nearest_would_undo():
+    optimizer, weights = adamw(OptimizerConfig(b2=0.999, moments="bfloat16")), {"kernel": jnp.zeros(4096)}
+    first = optimizer.init(weights)._replace(nu={"kernel": jnp.ones(4096, jnp.bfloat16)})
+    last = jax.lax.fori_loop(
+        0, 500, lambda _, m: optimizer.update(weights, m, weights, learning_rate=1.0)[1], first
+    )
+    assert last.mu["kernel"].dtype == last.nu["kernel"].dtype == jnp.bfloat16
+    assert np.asarray(last.nu["kernel"], np.float64).mean() == pytest.approx(0.999**500, rel=0.005)
