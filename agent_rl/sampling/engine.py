@@ -151,7 +151,8 @@ class Engine:
         return future
 
     def release(self, episode: int) -> None:
-        for account in (*self._pages, *self._states, *self._admissions):
+        accounts: list[Pages | States | Admission] = [*self._pages, *self._states, *self._admissions]
+        for account in accounts:
             account.release(episode)
 
     def advance(self) -> None:

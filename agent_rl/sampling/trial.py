@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +92,7 @@ def _attend(
     return attend(q, new, new, jnp.int32(1), window, cache)[0]
 
 
-def _cases(replicas: int, size: int) -> list[tuple[np.ndarray, list[Reader]]]:
+def _cases(replicas: int, size: int) -> list[tuple[Any, list[Reader]]]:
     """Positions and readers for contexts that fork inside pages, beside padding."""
     pages, rows = Pages(_PAGES, size, _ENTRIES), []
     stem = np.zeros(7 * size + 3, np.int32)
@@ -100,7 +101,7 @@ def _cases(replicas: int, size: int) -> list[tuple[np.ndarray, list[Reader]]]:
         assert admitted
         rows.append(batches.Row(admitted[0], pages.slots(admitted[0]), np.zeros((1, 2)), 1, shared == 0, [0]))
     decoding = batches.next_rows([rows] * replicas, _ROWS, 1, _ENTRIES)
-    cases = [(np.where(decoding.budget, decoding.position, NOWHERE), [decoding.shared, decoding.own])]
+    cases: list = [(np.where(decoding.budget, decoding.position, NOWHERE), [decoding.shared, decoding.own])]
     for block in (batches.SHORT_BLOCK, batches.LONG_BLOCK):
         spans = [
             collections.deque(

@@ -87,7 +87,7 @@ def _program(q: Any, positions: Any, cache: tuple, table: tuple, first: Any, win
     plgpu.copy_gmem_to_smem(q.at[block, head, rows], queries, has_queries)
     for stage in range(_STAGES):
         fetch(begin + stage)
-    positions = plgpu.load(positions.at[block, rows], layout=column, optimized=False)
+    positions = plgpu.load(positions.at[block, rows], layout=column, optimized=False)  # type: ignore
     plgpu.barrier_wait(has_queries)
 
     def step(index: jax.Array, softmax: tuple) -> tuple:

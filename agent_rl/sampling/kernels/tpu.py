@@ -92,7 +92,7 @@ def _program(begins: Any, ends: Any, window: Any, table: Any, q: Any, positions:
     fetch(begin)
 
     @pl.loop(begin, end)
-    def _(index: jax.Array) -> None:
+    def step(index: jax.Array) -> None:
         fetch(index + 1)
         for copy in copies(index):
             copy.wait()
