@@ -52,7 +52,7 @@ class FreeEngine:
         self._waiting.append((request, SampleFuture()))
         return self._waiting[-1][1]
 
-    def advance(self) -> None:
+    def advance(self, meanwhile: object) -> None:
         waiting, self._waiting = self._waiting, []
         for request, future in waiting:
             ids = self._replies[request.seed % len(self._replies)]

@@ -19,7 +19,7 @@ from agent_rl.envs.runners import Session
 from agent_rl.episode import Action, Episode, Message, Task, Tool, ToolCall, Turn
 from agent_rl.rollout.conversations import Conversations
 from agent_rl.rollout.scheduler import Play
-from agent_rl.sampling import Engine, Request
+from agent_rl.sampling import Engine, Meanwhile, Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +84,8 @@ class Agent(Protocol):
 class Policy(Protocol):
     def agent(self, job: Job, tools: Sequence[Tool], session: Session) -> Agent: ...
 
-    def advance(self) -> None:
-        """Does some of the device work that agents wait for."""
+    def advance(self, meanwhile: Meanwhile | None = None) -> None:
+        """Does some of the device work that agents wait for. It may call `meanwhile`, once."""
         return
 
     def settle(self, episode: Episode) -> None:
@@ -121,8 +121,8 @@ class ModelPolicy(Policy):
     def agent(self, job: Job, tools: Sequence[Tool], session: Session) -> Agent:
         return ModelAgent(self, job, tools, Conversations(self.chat, self.config.max_turns))
 
-    def advance(self) -> None:
-        self.sampler.advance()
+    def advance(self, meanwhile: Meanwhile | None = None) -> None:
+        self.sampler.advance(meanwhile)
 
 
 class ModelAgent(Agent):

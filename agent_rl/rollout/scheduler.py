@@ -2,23 +2,24 @@
 
 import collections
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from agent_rl.learning import overlap
 from agent_rl.learning.speed import meter
-from agent_rl.sampling import SampleFuture
+from agent_rl.sampling import Meanwhile, SampleFuture
 
 T = TypeVar("T")
 Play = Generator[Future, Any, T]
 """It is sent each future's result, or thrown its exception."""
 Progress = Callable[[int, int], None]
 """Is told again and again how many episodes have ended, and of how many."""
+_POLL_SECONDS = 0.002
 
 
 def run(
     plays: Sequence[Play[T]],
-    advance: Callable[[], None],
+    advance: Callable[[Meanwhile], None],
     concurrency: int,
     delay: int | None,
     progress: Progress | None = None,
@@ -27,12 +28,15 @@ def run(
 
     An environment's answer is taken `delay` calls of `advance` after it was asked for, or sooner if there is
     nothing to sample. So no batch depends on timing. With a delay of None it is taken when it comes.
+    Unless the delay is 0, the plays' own work is done during those calls, and its requests join the next.
     """
     results: dict[int, T] = {}
     sampling: dict[int, Future] = {}
     asked: dict[int, dict[int, Future]] = collections.defaultdict(dict)
     """What the other plays wait for, by the number of calls before they asked, oldest first."""
-    begun = calls = 0
+    replies: dict[int, Future] = {}
+    """What the last call completed, until the plays are given it."""
+    begun = calls = worked = 0
 
     def resume(index: int, done: Future | None) -> None:
         error = done.exception() if done else None
@@ -43,33 +47,49 @@ def run(
         else:
             (sampling if isinstance(future, SampleFuture) else asked[calls * bool(delay)])[index] = future
 
-    def answers() -> dict[int, Future]:
-        if not asked:
-            return {}
-        oldest = next(iter(asked))
+    def take(ready: dict[int, Future], device_idles: Callable[[], bool] = lambda: True) -> None:
+        for index in sorted(ready):
+            with meter.timing("host" if device_idles() else "sampling"):
+                resume(index, ready.pop(index))
+
+    def arrived() -> dict[int, Future]:
+        done = {index: asked[0].pop(index) for index in [*asked[0]] if asked[0][index].done()}
+        if not asked[0]:
+            del asked[0]
+        return done
+
+    def oldest() -> dict[int, Future]:
+        futures = asked[first := next(iter(asked))].values()
+        overlap.wait(futures, for_all=delay is not None)
+        return arrived() if delay is None else asked.pop(first)
+
+    def meanwhile(device_idles: Callable[[], bool]) -> None:
+        nonlocal worked
+        worked += 1
+        take(replies, device_idles)
         if delay is None:
-            overlap.wait(() if sampling else asked[oldest].values(), for_all=False)
-            done = [index for index, future in asked[oldest].items() if future.done()]
-            return (
-                asked.pop(oldest) if len(done) == len(asked[oldest]) else {i: asked[0].pop(i) for i in done}
-            )
-        if sampling and calls < oldest + delay:
-            return {}
-        overlap.wait(asked[oldest].values())
-        return asked.pop(oldest)
+            take(arrived(), device_idles)
+        while delay and asked and (first := next(iter(asked))) + delay <= calls + 1:
+            while not device_idles() and wait(asked[first].values(), _POLL_SECONDS).not_done:
+                pass
+            take(oldest(), device_idles)
 
     try:
         while len(results) < len(plays):
             while begun < min(len(plays), len(results) + concurrency):
                 resume(begun, None)
                 begun += 1
-            if not (ready := answers()) and sampling:
+            if asked and (delay == 0 or not sampling):
+                take(oldest())
+            elif sampling:
                 with meter.timing("sampling"):
-                    advance()
+                    advance(meanwhile)
+                if worked == calls:  # The device had nothing to do beside which to work.
+                    meanwhile(lambda: True)
                 calls += 1
-                ready = {index: sampling.pop(index) for index in [*sampling] if sampling[index].done()}
-            for index in sorted(ready):
-                resume(index, ready[index])
+                replies |= {index: sampling.pop(index) for index in [*sampling] if sampling[index].done()}
+                if delay == 0 or not sampling:
+                    take(replies)
             if progress:
                 progress(len(results), len(plays))
     finally:

@@ -24,7 +24,7 @@ from agent_rl.sampling.admission import Admission
 from agent_rl.sampling.cache import abstract_cache
 from agent_rl.sampling.kernels import choice
 from agent_rl.sampling.pages import Pages
-from agent_rl.sampling.requests import Request, Sample, SampleFuture
+from agent_rl.sampling.requests import Meanwhile, Request, Sample, SampleFuture
 from agent_rl.sampling.states import FEWEST_STATES, STATES_PER_EPISODE, States
 from agent_rl.sampling.tables import PAGES_PER_READ
 from agent_rl.sampling.weights import sampling_copy
@@ -155,7 +155,7 @@ class Engine:
         for account in accounts:
             account.release(episode)
 
-    def advance(self) -> None:
+    def advance(self, meanwhile: Meanwhile | None = None) -> None:
         """Admits the requests that fit, and decodes until a share of the replies are complete."""
         queues, routed = self._admit(), []
         while any(queues):
@@ -167,7 +167,7 @@ class Engine:
         for slots, routes in routed:
             self._routes[np.arange(self.replicas)[:, None], slots] = routes
         if any(self._running):
-            self._decode()
+            self._decode(meanwhile)
 
     def _forget(self) -> None:
         self._pages = self._new_pages()
@@ -191,7 +191,7 @@ class Engine:
             )
         return routes
 
-    def _run_decode(self, rows: programs.Rows, enough: int) -> Sequence[Any]:
+    def _run_decode(self, rows: programs.Rows, enough: int, meanwhile: Meanwhile | None) -> Sequence[Any]:
         with jax.set_mesh(self.mesh):
             self._cache, *results = programs.decode(
                 self._variables,
@@ -201,6 +201,8 @@ class Engine:
                 **self.static,
                 stop_ids=self.stop_ids,
             )
+        if meanwhile:
+            meanwhile(results[0].is_ready)
         return jax.device_get(results)
 
     def _put(self, arrays: Any) -> Any:
@@ -264,7 +266,7 @@ class Engine:
                 )
             yield from (batches.Span(row.context, row.slots, *stretch) for stretch in stretches)
 
-    def _decode(self) -> None:
+    def _decode(self, meanwhile: Meanwhile | None) -> None:
         if not self._on_cpu:  # A GPU starts the rows in order, and a long one at the end would run alone.
             for running in self._running:
                 running.sort(key=lambda item: -len(item[0].ids))
@@ -276,7 +278,7 @@ class Engine:
         rows = batches.next_rows(members, count, steps, self.table_entries)
         # A CPU goes on until a smaller program would do. An accelerator returns for rows to fill the gaps.
         enough = count // 2 * (count > _FEWEST_ROWS) if self._on_cpu else replies * 7 // 8
-        tokens, logprobs, routes = self._run_decode(rows, enough)
+        tokens, logprobs, routes = self._run_decode(rows, enough, meanwhile)
         lengths = (tokens >= 0).sum(axis=-1)
         self.computed_tokens += int(lengths.sum())
         self.computed_slots += lengths.size * int(lengths.max())

@@ -41,3 +41,7 @@ class Sample:
 
 class SampleFuture(concurrent.futures.Future):
     """A sample that only calls of `Engine.advance` bring closer."""
+
+
+Meanwhile = Callable[[Callable[[], bool]], None]
+"""The host's work during a device call. It may submit and release, and can ask whether the call has ended."""

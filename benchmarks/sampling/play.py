@@ -83,7 +83,7 @@ def _pages_read(reader, positions, size):
 class DryEngine(Engine):
     """An accelerator's engine with one replica. A reply is random ids, as many as its request's seed says."""
 
-    _on_cpu = False
+    _on_cpu = _decoding = False
 
     def play(self, workload: Workload, delay: int) -> Record:
         self._workload, self._record, self._counting = workload, Record(), 0.0
@@ -108,7 +108,7 @@ class DryEngine(Engine):
             asked, answered = len(record.calls), concurrent.futures.Future()
             answered.set_result(None)
             yield answered
-            record.answers.append(Answer(asked, len(record.calls), any(self._running)))
+            record.answers.append(Answer(asked, len(record.calls) + self._decoding, any(self._running)))
             if len(ids) >= length or not later:
                 break
             record.new_tokens += work.observation
@@ -129,7 +129,10 @@ class DryEngine(Engine):
         self._record.calls.append(Prefill(chunk.tokens.size, block, tokens, int(blocks), read))
         self._counting += time.thread_time() - start
 
-    def _run_decode(self, rows, enough):
+    def _run_decode(self, rows, enough, meanwhile):
+        self._decoding = True  # The device needs an answer that is taken now only when this call ends.
+        meanwhile(lambda: False)
+        self._decoding = False
         start, (shortest, longest), (running,) = time.thread_time(), self._workload.replies, self._running
         left, groups = np.zeros((2, rows.token.size), int)
         for index, (request, _, row) in enumerate(running):

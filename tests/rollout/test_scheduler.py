@@ -15,15 +15,18 @@ class Device:
     """Each reply takes as many calls as its episode asks for."""
 
     def __init__(self):
-        self.running, self.batches = {}, []
+        self.running, self.batches, self.busy = {}, [], False
 
     def submit(self, episode, calls):
         self.running[episode] = [calls, future := SampleFuture()]
         return future
 
-    def advance(self):
-        self.batches.append(sorted(self.running))
-        for episode, reply in [*self.running.items()]:
+    def advance(self, meanwhile):
+        self.batches.append(sorted(batch := dict(self.running)))
+        end, self.busy = time.monotonic() + random.SystemRandom().random() * 0.002, True
+        meanwhile(lambda: time.monotonic() > end)
+        self.busy = False
+        for episode, reply in batch.items():
             reply[0] -= 1
             if not reply[0]:
                 self.running.pop(episode)[1].set_result(None)
@@ -52,10 +55,10 @@ def test_batches_do_not_depend_on_the_speed_of_environments(delay):
 def test_sampling_goes_on_for_the_delay_while_an_environment_is_slow():
     device, answered = Device(), threading.Event()
 
-    def advance():
-        device.advance()
-        if len(device.batches) == 4:
+    def advance(meanwhile):
+        if len(device.batches) == 3:
             answered.set()
+        device.advance(meanwhile)
 
     def slow():
         yield device.submit("slow", 1)
@@ -69,3 +72,22 @@ def test_sampling_goes_on_for_the_delay_while_an_environment_is_slow():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         assert scheduler.run([slow(), talkative()], advance, 2, delay=3)[0]
     assert ["slow" in batch for batch in device.batches] == [True, False, False, False, True, False]
+
+
+@pytest.mark.parametrize("delay", [None, 1, 2])
+def test_a_plays_own_work_is_done_while_the_device_samples_for_others(delay):
+    device, busy, answer = Device(), [], concurrent.futures.Future()
+    answer.set_result(None)
+
+    def turns():
+        for _ in range(3):
+            yield device.submit("turns", 1)
+            busy.append(device.busy)
+            yield answer
+            busy.append(device.busy)
+
+    def talkative():
+        yield device.submit("talkative", 20)
+
+    scheduler.run([turns(), talkative()], device.advance, 2, delay)
+    assert busy == [True] * 6

@@ -34,7 +34,7 @@ class Scripted:
         self.requests.append(request)
         return self._waiting[-1][1]
 
-    def advance(self):
+    def advance(self, meanwhile=None):
         waiting, self._waiting = self._waiting, []
         self.batches.append(len(waiting))
         for request, future, text in waiting:

@@ -93,7 +93,7 @@ def test_a_repeated_request_replaces_the_reply_that_was_thrown_away(play):
 def test_a_client_that_times_out_and_retries_gets_the_one_reply(play, monkeypatch, scripted):
     sampler_class = type(scripted([], None).sampler)
     advance = sampler_class.advance
-    monkeypatch.setattr(sampler_class, "advance", lambda self: (time.sleep(0.7), advance(self)))
+    monkeypatch.setattr(sampler_class, "advance", lambda self, _: (time.sleep(0.7), advance(self)))
 
     def run(task, base_url):
         client = openai.OpenAI(base_url=base_url, api_key="unused", timeout=0.3, max_retries=8)

@@ -18,7 +18,7 @@ from agent_rl.methods.decisions.menu import Menu, Question, Special
 from agent_rl.methods.decisions.mistakes import Script
 from agent_rl.rollout.policies import Agent, Asked, Job, Policy, PromptTooLong
 from agent_rl.rollout.scheduler import Play
-from agent_rl.sampling import SampleFuture
+from agent_rl.sampling import Meanwhile, SampleFuture
 
 UNGATED = Calibration(threshold=0.0)
 
@@ -53,9 +53,9 @@ class ChooserPolicy(Policy):
         self._waiting.append((decision, SampleFuture()))
         return self._waiting[-1][1]
 
-    def advance(self) -> None:
+    def advance(self, meanwhile: Meanwhile | None = None) -> None:
         if not (self._waiting and self.cast.score):
-            return self.executor.advance()
+            return self.executor.advance(meanwhile)
         (decisions, futures), self._waiting = zip(*self._waiting, strict=True), []
         for future, logits in zip(futures, self.cast.score(decisions), strict=True):
             future.set_result(logits)
