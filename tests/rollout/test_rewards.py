@@ -87,7 +87,7 @@ def test_rewards_take_their_names_from_keys_functions_or_flags():
         (lambda reply, solution: 1, {}, "takes 'solution', which no task has.*reply.*answer"),
         (lambda completion, answer: 1, {}, "would see nothing of the episode"),
         ([right], {"reward_weights": [1, 2]}, "has 2 weights, and the rewards are: right"),
-        ([right], {"reward_weights": [np.inf]}, "must be a finite number"),
+        ([right], {"reward_weights": [np.inf]}, "weights should be a finite number"),
         ([3], {}, "must be a function"),
         ({"a/b": right}, {}, "must be one word"),
         ("<given>:gone", {}, "belongs to the script or notebook"),

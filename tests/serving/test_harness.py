@@ -43,7 +43,8 @@ def test_respelled_calls_keep_their_sampled_ids(play):
 
     (episode,), sampler = play(run, ["look(b=2,a=1)", "Done."])
     first, second = sampler.requests
-    assert second.ids[: len(first.ids) + len(episode.turns[0].tokens)] == first.ids + episode.turns[0].tokens
+    sampled = [*first.ids, *episode.turns[0].tokens]
+    assert [*second.ids[: len(sampled)]] == sampled
     assert first.episode == second.episode
     assert [(turn.starts_segment, turn.shown) for turn in episode.turns] == [(True, None), (False, None)]
     assert (episode.end, episode.success, episode.reward, episode.metrics) == (End.DONE, True, 3, {"cost": 2})
@@ -64,8 +65,8 @@ def test_a_side_call_and_a_rewritten_history_start_segments(play, chat):
 
     (episode,), sampler = play(run, ["hello", "there"])
     assert [turn.starts_segment for turn in episode.turns] == [True] * 4
-    sampled = sampler.requests[0].ids + episode.turns[0].tokens
-    assert sampler.requests[2].ids[: len(sampled)] == sampled
+    sampled = [*sampler.requests[0].ids, *episode.turns[0].tokens]
+    assert [*sampler.requests[2].ids[: len(sampled)]] == sampled
     assert_trained_as_sampled(episode, sampler.requests)
     assert (episode.reward, episode.completion, episode.success) == (0.5, 0.5, False)
 

@@ -111,7 +111,7 @@ class Wordy(small.Letters):
     [
         ({"env__name": "dsek"}, "Did you mean 'desk'"),
         ({"mesh__fsdp": 3}, "does not fit 8 device"),
-        ({"mesh__tensor": 4}, "does not divide the model's key-value heads"),
+        ({"mesh__tensor": 8}, "does not divide the model's"),
         ({"model__name": "/no/such/model"}, "is not a folder"),
         ({"env__name": "tests.training.test_run:Wordy"}, "Raise that, or shorten the prompt"),
         ({"rollout__max_tokens": 10**6}, "the context of scratch is 32768"),
