@@ -25,6 +25,7 @@ _LATER_KEYS = (
     "eval.top_k", "eval.top_p", "eval.min_p", "model.tool_syntax", "rollout.skip_flat",
     "grpo.dual_clip", "grpo.entropy", "grpo.invalid_penalty", "teacher.top_k", "teacher.decay",
     "teacher.probe_every", "skills.pick", "routes.imitation", "routes.capacity", "routes.teacher_sees",
+    "rollout.lag", "optimizer.moments",
 )  # fmt: skip
 """Config keys that format version 1 did not have."""
 

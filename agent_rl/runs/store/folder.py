@@ -21,8 +21,16 @@ from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 from agent_rl.versions import RUN_VERSION
 
 LOGS = ("metrics.jsonl", "evals.jsonl")
-_RETUNED = {"rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5), "grpo.step_weight": (None, 20)}
-"""What the quickstart preset had in format version 1, and what it has now."""
+_RETUNED = {
+    # quickstart
+    "rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5), "grpo.step_weight": (None, 20),
+    # Those for Qwen3-4B
+    "rollout.history_turns": (None, 2), "optimizer.weight_decay": (0, 0.01), "optimizer.minibatches": (1, 16),
+    "grpo.clip_high": (None, 0.2), "grpo.dual_clip": (None, 3), "grpo.entropy": (0, 0.001),
+    "grpo.invalid_penalty": (0, 0.01), "teacher.probe_every": (0, 10), "skills.per_group": (1, 8),
+    "skills.pick": ("group", "episode"),
+}  # fmt: skip
+"""What presets had in format version 1, and what they have now."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
