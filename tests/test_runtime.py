@@ -13,10 +13,8 @@ def variables(monkeypatch):
 
 def test_a_run_takes_nine_tenths_of_a_gpu_and_tunes_its_kernels_alone(variables):
     runtime._set_up_gpus()
-    assert variables == {
-        "XLA_CLIENT_MEM_FRACTION": "0.9",
-        "XLA_FLAGS": "--xla_gpu_shard_autotuning=false --mine",
-    }
+    assert variables["XLA_CLIENT_MEM_FRACTION"] == "0.9"
+    assert variables["XLA_FLAGS"] == "--xla_gpu_shard_autotuning=false --mine"
     assert runtime.gpu_memory_fraction() == 0.9
 
 

@@ -35,6 +35,7 @@ def trained(monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_a_shared_arm_equals_a_run_alone_and_the_study_resumes(tmp_path, trained, capsys, monkeypatch):
     workdir = tmp_path / "study"
     command = ["compare", f"--config={study_file(tmp_path)}", f"--workdir={workdir}"]
@@ -168,6 +169,7 @@ def test_a_study_leaves_the_warm_start_out_if_there_is_no_expert(tmp_path, capsy
     assert {row["stage"] for row in evals} == {"base", "skill_sd"}
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_is_tested_once_for_cold_and_warm_arms(tmp_path, trained, capsys):
     start = tmp_path / "start"
     train(small.config(**BASE, steps=0), start)

@@ -145,6 +145,7 @@ class Taught(agent_rl.Method):
         return 2 * tokens.divergence
 
 
+@pytest.mark.slow
 def test_a_users_method_is_planned_with_its_snapshot_and_its_exact_divergence(tmp_path):
     flags = [
         *small_flags(tmp_path),

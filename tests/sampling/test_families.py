@@ -9,7 +9,6 @@ import pytest
 
 from agent_rl import Episode, Task, Turn
 from agent_rl.learning import packing, routes, scoring
-from agent_rl.learning.speed import Meter
 from agent_rl.model import load_pretrained
 from agent_rl.sampling import Engine, Request, batches, programs
 from agent_rl.sampling.memory import device_bytes
@@ -162,16 +161,17 @@ def test_the_trainer_takes_the_samplers_routes_where_its_own_would_differ(checkp
     turn = Turn(
         context=ids, starts_segment=True, tokens=sample.ids, routes=base64.b64encode(sample.routes).decode()
     )
-    episode = Episode.from_record(Episode(Task("a"), turns=[turn]).to_record(routes=True))
+    episode = Episode.from_record(Episode(Task("a"), turns=[turn], weights_version=3).to_record(routes=True))
     assert "routes" not in episode.to_record()["turns"][0]
     segment = packing.Segment(np.int32(ids + sample.ids), len(ids) + np.arange(len(sample.ids)), 0)
     hinted = dataclasses.replace(segment, ids=segment.ids[::-1])
-    replayed, other = routes.replayed([segment, hinted], [episode], model.architecture)
+    replayed, other = routes.replayed([segment, hinted], [episode], dataclasses.replace(model, version=3))
     assert other.routes is None
+    assert routes.replayed([segment], [episode], dataclasses.replace(model, version=2))[0].routes is None
 
     def gap(chosen):
-        scored = scoring.score(
-            model, [dataclasses.replace(segment, routes=chosen)], len(sample.ids), 1, 1024, Meter()
+        scored = scoring.score_segments(
+            model, [dataclasses.replace(segment, routes=chosen)], len(sample.ids), 1, 1024
         )
         return np.abs(scored - sample.logprobs).max()
 

@@ -2,11 +2,11 @@ import json
 
 import openai
 import pytest
-from agent_rl.runs.actor import evaluation_jobs
 
 from agent_rl import UsageError, presets
 from agent_rl.commands import main
 from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
+from agent_rl.runs.evaluation import evaluation_jobs
 from agent_rl.runs.tasks import open_environments
 from tests import small
 from tests.fake_endpoint import FakeEndpoint, completion

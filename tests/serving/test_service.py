@@ -104,10 +104,10 @@ def test_interleaved_conversations_keep_their_sampled_ids(serve, chat):
         usages = [response.usage.prompt_tokens for response in pool.map(talk, range(6))]
     spelled = [index for letter in "hello there" for index in chat.encode_text(letter)]
     firsts = [request for request in sampler.requests if request.temperature == 0.5]
-    seconds = [request.ids for request in sampler.requests if request.temperature == 1]
+    seconds = [list(request.ids) for request in sampler.requests if request.temperature == 1]
     assert len({request.seed for request in firsts}) == 1 and sorted(usages) == sorted(map(len, seconds))
     for first in firsts:
-        assert sum(ids[: len(first.ids) + len(spelled)] == first.ids + spelled for ids in seconds) == 1
+        assert sum(ids[: len(first.ids) + len(spelled)] == [*first.ids, *spelled] for ids in seconds) == 1
 
 
 def test_a_key_is_checked(serve):

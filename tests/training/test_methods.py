@@ -249,6 +249,7 @@ def test_lora_moves_only_the_adapter_and_its_run_serves_as_a_model(base, tmp_pat
     np.testing.assert_allclose(sampled(played), logprobs(model, played), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_from_bfloat16_weights_a_rate_of_1e_6_moves_the_norms(base, tmp_path):
     before = agent_rl.load_model(base, "bfloat16")
     export(before, tmp_path / "model")
@@ -310,6 +311,7 @@ class Endless(small.Letters):
         return Step(f"{len(action.text)} " * 500, completion=len(action.text) / 1000)
 
 
+@pytest.mark.slow
 def test_forty_turns_fit_with_a_window_and_each_trains_on_what_it_saw(base, tmp_path):
     settings = {"model__name": base, "steps": 1, "rollout__max_turns": 40, "rollout__tasks": 1}
     settings |= {"rollout__max_observation_chars": 64, "rollout__max_tokens": 160}

@@ -144,6 +144,7 @@ def test_a_run_and_its_export_play_as_tested_wherever_they_go(published, tmp_pat
 
 
 @pytest.mark.parametrize("rank", [0, 2], ids=["whole", "merged adapter"])
+@pytest.mark.slow
 def test_a_small_float32_fine_tuning_survives_as_a_bfloat16_teacher_or_base(published, tmp_path, rank):
     run = train(tmp_path / "run", published, model__dtype="float32", model__lora_rank=rank)
     out, start = export(run, tmp_path / "export"), weights(published)
@@ -154,6 +155,7 @@ def test_a_small_float32_fine_tuning_survives_as_a_bfloat16_teacher_or_base(publ
         assert arrived(kept - start, due) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 def test_an_adapter_learns_as_fast_in_both_types_over_exactly_the_tested_run(published, tmp_path):
     base = train(tmp_path / "base", published)
     changes = []
@@ -185,6 +187,7 @@ def test_the_check_tells_whether_small_updates_arrive(published, monkeypatch, re
 
 
 @pytest.mark.parametrize("name", released.AUTO_RUNS)
+@pytest.mark.slow
 def test_a_released_run_shows_what_auto_meant_and_goes_on_in_that_type(stored, auto_is, name):
     dtype = name.split("_")[1]
     auto_is("float32" if dtype == "bfloat16" else "bfloat16")

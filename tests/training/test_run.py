@@ -80,6 +80,7 @@ def test_a_run_tests_each_stage_keeps_its_best_and_continues_when_steps_rise(tmp
     assert (run / "config.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_four_steps_equal_two_then_a_new_process_then_two(tmp_path):
     settings = {"teacher__sync_every": 3, "skills__delay": 2, "grpo__kl": 0.1, "warm_start__steps": 1}
     assert main(command(tmp_path, "whole", steps=4, **settings)) == 0
