@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from agent_rl import UsageError, presets
+from agent_rl import UsageError, presets, train
 from agent_rl.commands import main
 from agent_rl.cutoffs import NO_CUTOFFS, Cutoffs
 from agent_rl.runs.evaluation import evaluation_jobs
@@ -74,10 +74,10 @@ def test_an_endpoint_gets_the_cutoffs_and_one_that_it_refuses_is_not_dropped(unk
     ("overrides", "cause"),
     [
         (["rollout.min_p=0.1"], "would bias the probability ratios.* set eval.min_p"),
-        (["eval.top_p=1.5"], "at most 1"),
+        (["eval.top_p=1.5"], "less than or equal to 1"),
         (["method=decision_sft", "eval.top_k=2"], "all of its options"),
     ],
 )
-def test_cutoffs_are_refused_where_they_cannot_apply(overrides, cause):
+def test_cutoffs_are_refused_where_they_cannot_apply(overrides, cause, tmp_path):
     with pytest.raises(UsageError, match=cause):
-        presets.resolve("tiny", overrides)
+        train(presets.resolve("tiny", overrides), tmp_path)
