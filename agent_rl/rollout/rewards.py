@@ -128,7 +128,7 @@ class Rewards:
         ):
             due = [n for n, (name, _) in enumerate(calls) if self._isolation(name) == isolation]
             plays = [self._call(*calls[n]) for n in due]
-            done = scheduler.run(plays, lambda: None, min(limit, concurrency), delay=None)
+            done = scheduler.run(plays, lambda _: None, min(limit, concurrency), delay=None)
             answers |= zip(due, done, strict=True)
             self._alarmed |= {calls[n][0] for n, answer in answers.items() if answer.set_alarm}
         self._settle([(*call, answers[n]) for n, call in enumerate(calls)])

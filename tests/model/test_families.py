@@ -118,6 +118,8 @@ def test_a_packed_trees_loss_and_gradient_are_those_of_one_episode_at_a_time(fam
     folder, paths = copy_of(family), forked_paths()
     model = load_pretrained(folder, mesh=make_mesh(*sizes, jax.devices()[: np.prod(sizes)]))
     reference, expected = reference_model(folder), 0.0
+    for module in reference.modules():  # torch would drop the true gradient of the padding id's embedding.
+        module.padding_idx = None
     for ids in (torch.tensor(path)[None] for path in paths):
         loss = -(reference(ids).logits[0, :-1] / 0.7).log_softmax(-1).gather(-1, ids[0, 1:, None]).sum()
         loss.backward()
