@@ -165,8 +165,11 @@ def wait(futures: Collection[concurrent.futures.Future], for_all: bool = True) -
     meter.seconds["environments"] += max(0.0, time.perf_counter() - start - lent)
 
 
-def between_batches() -> None:
-    """Where device work may be stopped, or give way to sampling. Every host must call it."""
+def before_batch() -> None:
+    """Where device work may be stopped, or give way to sampling. Every host must call it.
+
+    So no host enters a collective, which it could not leave, after another has failed.
+    """
     if _roles.worker:
         _roles.worker._take_turn()
     else:

@@ -83,6 +83,7 @@ def score_segments(
     results = []
     with jax.set_mesh(model.mesh):
         for packed in packing.pack(segments, batch_rows(model.mesh), pack_tokens):
+            overlap.before_batch()
             pack = split_rows(packed.pack, model.mesh)
             static = {"arch": model.architecture, "dtype": model.dtype, "keep": states is not None}
             values, hidden = score_pack(model.variables, pack, np.float32(temperature), **static)
@@ -91,7 +92,6 @@ def score_segments(
                 nodes = packed.pack.targets.nodes[rows, packed.pack.entries[rows, entries]]
                 states[packed.origins[rows, entries]] = np.asarray(hidden)[rows, nodes]
             results.append((packed.origins, values.block_until_ready()))
-            overlap.between_batches()
             meter.count(model.architecture, packed.tokens, packed.targets, slots=packed.pack.tokens.size)
     return unpack(results, length)
 

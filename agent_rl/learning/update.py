@@ -132,6 +132,7 @@ def gradient(
         total = programs.zeros_like(trainable(model))
         segments = routes.replayed(batch.segments(indices), batch.episodes, model)
         for packed in packing.pack(segments, scoring.batch_rows(mesh), pack_tokens, room):
+            overlap.before_batch()
             origins = packed.origins
             arrays = (packed.pack, jax.tree.map(lambda x, at=origins: x[at], signals), origins >= 0)
             total, value, logp = programs.accumulate(
@@ -149,7 +150,6 @@ def gradient(
             )
             # Waiting keeps one micro-batch's activations in memory, however many are queued.
             values.append(float(value))
-            overlap.between_batches()
             results.append((origins, logp))
             passes, slots = 2 if frozen(model) else 3, packed.pack.tokens.size
             meter.count(model.architecture, packed.tokens, packed.targets, passes, slots)

@@ -13,6 +13,7 @@ import time
 import jax
 
 from agent_rl import commands, hosts
+from agent_rl.learning import programs
 from agent_rl.methods.skill_sd.library import Library
 from agent_rl.rollout.environments import Environments
 from agent_rl.runs import loop, steps
@@ -62,8 +63,14 @@ def while_scoring(*_):
 
 
 @before(steps, "learn")
-def while_the_other_is_in_a_collective(*_):
+def before_the_first_batch(*_):
     if due("raise_in_update"):
+        raise RuntimeError("out of memory")
+
+
+@before(programs, "accumulate")
+def while_the_other_is_in_a_collective(*_):
+    if due("raise_in_collective"):
         raise RuntimeError("out of memory")
 
 

@@ -153,8 +153,8 @@ def test_a_pod_that_meets_every_mishap_ends_like_an_unbroken_one(config, unbroke
     ("mishaps", "survivor", "message"),
     [
         ([{}, {"raise": 1}], 0, "Error: Host 1 stopped: RuntimeError: the simulator is gone"),
-        ([{"raise_in_update": 1}, {}], 1, "Error: Host 0 stopped: RuntimeError: out of memory"),
-        ([{}, {"raise_in_update": 1}], 0, "Error: Host 1 stopped: RuntimeError: out of memory"),
+        ([{"raise_in_collective": 1}, {}], 1, "Error: Host 0 stopped: RuntimeError: out of memory"),
+        ([{}, {"raise_in_collective": 1}], 0, "Error: Host 1 stopped: RuntimeError: out of memory"),
         ([{"kill": 1}, {}], 1, "died"),
     ],
 )
