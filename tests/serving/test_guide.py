@@ -82,7 +82,7 @@ def test_the_guide(guide, place, run, start, serving):
         elif words[0] == "-m":
             subprocess.run([sys.executable, *words[:2], address, words[3], "8"], check=True, **place)
         elif words[0] == "train":
-            run(*words, *SMALLER, *flags("steps=2 env.shuffle=false"))
+            run(*words, *SMALLER, *flags("steps=2 env.shuffle=false eval.task_seed=none"))
         else:
             outputs.append(json.loads(run(*words, "--json")))
     before, evaluated, after = outputs
