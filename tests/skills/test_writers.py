@@ -155,16 +155,18 @@ def test_a_local_model_writes_between_steps(parrot, tmp_path):
 def test_a_late_or_broken_local_model_costs_only_its_skills(parrot, monkeypatch):
     settings = {"skills__writer": "local", "skills__writer_model": parrot}
     long = episode("long", "".join(random.Random(0).choices("<|im_end|> é中", k=10**5)))
-    row, bank = collected(small.config(**settings), [episode(), long], load_model)
+    row, bank = collected(small.config(**settings), [episode(), long], lambda: load_model(parrot))
     assert "a" in [skill.key for skill in bank] and "fit" not in row.get("skill_fault", "")
-    row, bank = collected(small.config(**settings, skills__deadline=0), [episode()], load_model)
+    row, bank = collected(
+        small.config(**settings, skills__deadline=0), [episode()], lambda: load_model(parrot)
+    )
     assert not bank and "deadline" in row["skill_fault"]
 
     def exhausted(sampler):
         raise RuntimeError("RESOURCE_EXHAUSTED")
 
     monkeypatch.setattr(writers.Engine, "advance", exhausted)
-    row, bank = collected(small.config(**settings), [episode()], load_model)
+    row, bank = collected(small.config(**settings), [episode()], lambda: load_model(parrot))
     assert not bank and "RESOURCE_EXHAUSTED" in row["skill_fault"]
 
 
