@@ -43,7 +43,8 @@ def test_each_fault_fails_its_own_verdict(tmp_path, capsys, monkeypatch):
 
     def altered(*arguments):
         state = restore(*arguments)
-        state["trainable"]["params"]["final_norm"] *= np.float32(1.001)
+        if "trainable" in state:
+            state["trainable"]["params"]["final_norm"] *= np.float32(1.001)
         return state
 
     monkeypatch.setattr(Engine, "_complete", biased)
