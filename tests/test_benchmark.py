@@ -70,5 +70,5 @@ def test_the_accelerators_benchmark_runs_at_a_small_size(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert results["small check: one step"]["verdict"] == "PASS"
-    assert (results["small prefill"]["tokens"], results["small update"]["tokens"]) == (4 * 256, 512)
+    assert (results["small prefill"]["tokens"], results["small update"]["tokens"]) == (4 * 256, 4 * 512)
     assert results["small decoding"]["share_of_bandwidth"] > 0 < results["small update"]["share_of_flops"]
