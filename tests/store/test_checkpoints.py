@@ -1,20 +1,23 @@
+import asyncio
 import contextlib
 import gc
 import os
 import random
 import time
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tensorstore
 from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 
 from agent_rl.data import storage
 from agent_rl.errors import UsageError
 from agent_rl.model import make_mesh
-from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
+from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints, _unless_a_late_write
 
 VALUES = np.random.default_rng(0).standard_normal((64, 256), np.float32)
 STATE = {"best": None, "source": {"position": 12}}
@@ -141,3 +144,20 @@ def test_pruning_keeps_the_latest_the_best_and_the_warm_start(tmp_path):
     assert [checkpoints.choose(name).step for name in ("best", "last", "5")] == [2, 6, 5]
     with pytest.raises(UsageError, match="one of 2, 5, 6"):
         checkpoints.choose(3)
+
+
+def test_a_write_that_ends_after_its_save_has_failed_prints_nothing(monkeypatch):
+    reported = []
+    monkeypatch.setattr("sys.unraisablehook", lambda event: _unless_a_late_write(event, reported.append))
+    promise, write = tensorstore.Promise.new()
+
+    async def begin():
+        return next(write.__await__())
+
+    waiting = asyncio.run(begin())
+    promise.set_result(None)
+    assert not waiting.done() and not reported
+    dying = set()
+    reference = weakref.ref(dying, lambda _: 1 / 0)
+    del dying
+    assert reference() is None and [event.exc_type for event in reported] == [ZeroDivisionError]

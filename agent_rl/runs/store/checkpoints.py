@@ -7,8 +7,9 @@ import dataclasses
 import json
 import logging
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -36,7 +37,14 @@ def _is_no_write_trace(record: logging.LogRecord) -> bool:
     return not (record.exc_info and "orbax" in record.pathname)
 
 
+def _unless_a_late_write(event: Any, report: Callable[[Any], Any] = sys.unraisablehook) -> None:
+    """Orbax closes its event loop at the first failed write. TensorStore then reports each that ends."""
+    if event.object is not None or str(event.exc_value) != "Event loop is closed":
+        report(event)
+
+
 logging.getLogger("absl").addFilter(_is_no_write_trace)
+sys.unraisablehook = _unless_a_late_write
 
 
 @dataclasses.dataclass(frozen=True)
