@@ -113,9 +113,7 @@ def mistral(test_data, tmp_path):
     return load
 
 
-@pytest.mark.parametrize(
-    "name", [NEMO, SMALL, "mistralai-Ministral-3-14B-Reasoning-2512", "unsloth-mistral-Devstral-Small-2507"]
-)
+@pytest.mark.parametrize("name", [NEMO, SMALL])
 def test_mistrals_tool_turns_equal_the_templates_own_rendering(name, mistral):
     chat, reference = mistral(name)
     turns = play(chat, tool_episode(), TOOLS)

@@ -99,7 +99,7 @@ def test_what_cannot_be_trained_is_refused(kwargs, message):
 
 
 def test_a_model_trains_on_the_rubric(tmp_path, caplog):
-    keys = {"env__harness": HARNESS, "env__kwargs": {"taskset": "quiz"}, "rollout__group_size": 2}
+    keys = {"env__harness": HARNESS, "env__kwargs": {"taskset": "quiz"}, "rollout__group_size": 4}
     agent_rl.train(small.config(method="grpo", steps=1, **keys), tmp_path)
     (row,) = small.rows(tmp_path)
     assert (row["failed"], row["turns"]) == (0, 2) and row["reward"] == row["env/plain"] > 0
