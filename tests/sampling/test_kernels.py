@@ -243,14 +243,14 @@ def test_the_gpu_kernels_compile_and_copy_no_keys(name, topology, tokens, dim):
     pytest.importorskip("jax_cuda13_plugin", reason="it needs the extra plan-gpu: make test-gpu-compiler")
     from agent_rl.planning.topology import describe
 
-    where = jax.sharding.SingleDeviceSharding(describe(topology).devices[0])
+    mesh = jax.sharding.Mesh(describe(topology).devices, ("card",))
+    where = jax.NamedSharding(mesh, jax.P())
     reading = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x), sharding=where), large(tokens, dim)
     )
     keys = reading.keys.update(shape=(2**18, choice.PAGE_SIZE, dim))
-    compiled = (
-        jax.jit(functools.partial(attended, module(name).read))
-        .lower(reading._replace(keys=keys, values=keys))
-        .compile()
-    )
+    read = functools.partial(attended, module(name).read)
+    with jax.set_mesh(mesh):
+        mapped = jax.jit(jax.shard_map(read, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))
+        compiled = mapped.lower(reading._replace(keys=keys, values=keys)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < keys.size / 50
