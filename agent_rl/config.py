@@ -130,12 +130,6 @@ class RolloutConfig:
     )
     cut_is_capped: bool = key(False, "An episode with a reply cut at `max_reply_tokens` has hit a cap.")
     refills: int = key(0, "Replace flat groups with new tasks, up to this many times (DAPO).", least=0)
-    skip_flat: float = key(
-        0.0,
-        "Chance of passing over a task, or a new one of a family, whose groups were flat.",
-        least=0,
-        below=1,
-    )
     concurrency: int = key(64, "Episodes in play at once on each host.", least=1)
     cache_tokens: int | None = key(
         None, "Size of each sampler replica's cache; unset fits it to the episodes and the memory.", least=8
@@ -158,7 +152,7 @@ class RolloutConfig:
         return {name: value for name, value in vars(self).items() if name not in STEP_KEYS}
 
 
-STEP_KEYS = ("tasks", "group_size", "temperature", "refills", "skip_flat", "lag")
+STEP_KEYS = ("tasks", "group_size", "temperature", "refills", "lag")
 """The `rollout` keys that say what a training step plays, and not how an episode is played."""
 
 

@@ -1,7 +1,6 @@
 """GRPO: each episode is pushed toward or away by its reward beside those of its siblings."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from agent_rl.config import Config
 from agent_rl.errors import unknown
 from agent_rl.losses import LossWeights, Mixture
 from agent_rl.methods import terms
-from agent_rl.methods.choice import TaskChoice
 from agent_rl.methods.skill_sd import builtin
 
 Groups = Sequence[Sequence[Episode]]
@@ -32,7 +30,6 @@ class Grpo(Method):
         self.policy_weight = self.policy_weight if grpo.weight is None else grpo.weight
         self.step_weight = self.step_weight if grpo.step_weight is None else grpo.step_weight
         self.kl_weight = self.kl_weight if grpo.kl is None else grpo.kl
-        self._choice = TaskChoice({})
         if self.kl_weight:
             self.snapshots = (*self.snapshots, "reference")
         if ":" not in grpo.advantage and grpo.advantage not in _ADVANTAGES:
@@ -79,17 +76,10 @@ class Grpo(Method):
         while len(groups) < _TASKS_TRIED and all(
             e.failed and e.end != End.DIVERGED for g in groups for e in g
         ):
-            groups += self._play_next(wanted, step)
+            groups += self.play(self.run.next_tasks(wanted), step)
         for _ in range(self.config.rollout.refills):
             if missing := wanted - sum(not self.is_flat(group) for group in groups):
-                groups += self._play_next(missing, step)
-        return groups
-
-    def _play_next(self, count: int, step: int) -> list[list[Episode]]:
-        tasks = self._choice.draw(self.run, count, step)
-        groups = self.play(tasks, step)
-        if self.config.rollout.skip_flat:
-            self._choice.note(tasks, [*map(self.is_flat, groups)])
+                groups += self.play(self.run.next_tasks(missing), step)
         return groups
 
     def play(self, tasks: Sequence[Task], step: int) -> list[list[Episode]]:
@@ -107,12 +97,6 @@ class Grpo(Method):
         if self.advantages and self.step_weight:
             batch = batch.replace(advantage=batch.advantage + self._step_advantages(batch))
         return self.refer(batch) if self.kl_weight else batch
-
-    def state(self) -> dict[str, Any]:
-        return {"flatness": self._choice.flatness}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._choice = TaskChoice(state.get("flatness", {}))
 
     def batch(self, groups: Groups, keep: Callable[[Episode], bool]) -> Batch:
         return make_batch(groups, self.advantages, keep=keep)

@@ -8,7 +8,6 @@ ON_POLICY = (
     "grpo.",
     "losses",
     "rollout.refills",
-    "rollout.skip_flat",
     "rollout.lag",
     "optimizer.minibatches",
     "optimizer.epochs",

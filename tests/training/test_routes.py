@@ -2,7 +2,6 @@
 
 import types
 
-import numpy as np
 import pytest
 
 import agent_rl
@@ -10,7 +9,6 @@ from agent_rl import Episode, Start, Step, Task, Turn
 from agent_rl.data import storage
 from agent_rl.data.runs import EpisodeFile, StoredRun
 from agent_rl.methods import Grpo
-from agent_rl.methods.choice import TaskChoice
 from agent_rl.methods.routes.memory import Routes
 from agent_rl.methods.routes.rivals import Replay, RouteLabels
 from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
@@ -108,7 +106,7 @@ class Odd(small.Letters):
             "teacher__decay": 0.5,
             "teacher__probe_every": 1,
         },
-        pytest.param({"method": "route_labels", "rollout__skip_flat": 0.9}, marks=pytest.mark.slow),
+        pytest.param({"method": "route_labels"}, marks=pytest.mark.slow),
         pytest.param({"method": "replay"}, marks=pytest.mark.slow),
         pytest.param(
             {"method": "skill_sd", "skills__pick": "episode", "teacher__term": "exact_js"},
@@ -140,14 +138,3 @@ class Deaf(Odd):
 def test_a_teacher_that_gains_nothing_from_its_hints_is_reported(tmp_path, capsys):
     agent_rl.train(small.config(method="opsd", steps=3, teacher__probe_every=1), tmp_path, Deaf)
     assert "no better with a hint" in " ".join(capsys.readouterr().out.split())
-
-
-def test_flat_tasks_and_new_ones_of_a_flat_family_are_mostly_passed_over():
-    tasks = [Task("flat"), Task("varied"), Task("new", family="easy"), Task("unknown")]
-    run = types.SimpleNamespace(config=small.config(rollout__skip_flat=0.9), counts={"tasks": 0})
-    stream = iter(tasks * 2000)
-    run.next_tasks = lambda count: [next(stream)]
-    choice = TaskChoice({})
-    choice.note([*tasks[:2], Task("old", family="easy")], [True, False, True])
-    drawn = [task.id for task in choice.draw(run, 2200, 1)]
-    np.testing.assert_allclose([drawn.count(task.id) for task in tasks], [100, 1000, 100, 1000], atol=35)

@@ -22,7 +22,7 @@ _PLACE = ("step", "temperature", "trained_steps")
 _LATER_KEYS = (
     "sft.format", "rewards.weights", "judge.rubric", "judge.model", "judge.mode", "judge.max_tokens",
     "rollout.cut_is_capped", "env.held_out", "env.split_seed", "eval.task_seed", "method_kwargs",
-    "eval.top_k", "eval.top_p", "eval.min_p", "model.tool_syntax", "rollout.skip_flat",
+    "eval.top_k", "eval.top_p", "eval.min_p", "model.tool_syntax",
     "grpo.dual_clip", "grpo.entropy", "grpo.invalid_penalty", "teacher.top_k", "teacher.decay",
     "teacher.probe_every", "skills.pick", "routes.imitation", "routes.capacity", "routes.teacher_sees",
     "rollout.lag", "optimizer.moments",

@@ -28,7 +28,7 @@ _TUNING = {
     "grpo.weight", "grpo.clip_low", "grpo.clip_high", "grpo.importance_cap", "grpo.step_weight",
     "grpo.discount", "grpo.kl", "teacher.weight", "teacher.sync_every", "decision.brier_weight", "eval.every",
     "judge.max_tokens", "grpo.dual_clip", "grpo.entropy", "teacher.decay", "teacher.probe_every",
-    "routes.imitation", "rollout.skip_flat", "rollout.lag",
+    "routes.imitation", "rollout.lag",
 }  # fmt: skip
 _CAPS = {
     "rollout.max_turns", "rollout.max_tokens", "rollout.max_reply_tokens", "rollout.max_observation_chars",
