@@ -197,7 +197,9 @@ def measure(options, folder):
     problems, slowest, run = [], 0.0, None
     for number, fault in enumerate(faults, 1):
         run = run or Run(workdir, 10**6, troubles, options)
-        run.wait_for_a_step()
+        # With kills alone, a run gets anywhere only if some of its lives reach a checkpoint.
+        for _ in range(generator.randint(1, 8) if options.only_kills else 1):
+            run.wait_for_a_step()
         time.sleep(generator.uniform(0, 0.3))
         helpers = [child for host in run.hosts for child in psutil.Process(host.pid).children(recursive=True)]
         inflict(fault, run, troubles, generator)
@@ -222,6 +224,8 @@ def measure(options, folder):
     if run:
         run.process.terminate()
         run.end()
+    if last_logged(workdir)[0] == "warm_start":
+        problems.append("No fault came after the warm start. Ask for more of them.")
     steps = last_logged(workdir)[1] + 8
     for path in (workdir, folder / "unbroken"):
         if (run := Run(path, steps, troubles, options)).end():
