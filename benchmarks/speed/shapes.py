@@ -32,6 +32,8 @@ _SCHEDULES = {
     "answer_delay=0": ("rollout.answer_delay=0",),
     "default": (),
     "lag=1": ("rollout.lag=1", "steps=3"),  # The last step would have nothing to play.
+    "answer_delay=16": ("rollout.answer_delay=16",),
+    "answer_delay=16, lag=1": ("rollout.answer_delay=16", "rollout.lag=1", "steps=3"),
     "lockstep=false": ("rollout.lockstep=false",),
 }
 
