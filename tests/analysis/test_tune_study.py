@@ -9,6 +9,7 @@ from tests.commands.test_compare import study_file
 RATES = [1e-6, 0.05]
 
 
+@pytest.mark.slow
 def test_each_arm_tries_each_rate_on_validation_and_builds_on_the_best(tmp_path, monkeypatch):
     arms = {"first": {"method": "sft"}, "second": {"method": "opd", "teacher.model": "@first"}}
     workdir = tmp_path / "tuning"

@@ -77,6 +77,7 @@ def interrupting(write, arm):
     return write_document
 
 
+@pytest.mark.slow
 def test_a_study_goes_seed_by_seed(tmp_path, trained):
     path = study_file(tmp_path, seeds=[7])
     flags = ["--seeds=4,1", "--config.steps=0", "--config.warm_start.steps=0"]
@@ -160,6 +161,7 @@ def test_a_bad_study_is_refused_before_anything_runs(tmp_path, capsys, values, f
     assert not workdir.exists()
 
 
+@pytest.mark.slow
 def test_a_study_leaves_the_warm_start_out_if_there_is_no_expert(tmp_path, capsys):
     path = study_file(tmp_path, arms={"lambda_0": {"teacher.weight": 0}})
     flags = ["--config.env.name=tests.training.test_run:Untaught", "--config.steps=1"]

@@ -33,6 +33,7 @@ def test_every_name_parameter_flag_and_key_is_still_there():
         assert {key for key, _, needed in new if needed} <= {key for key, _, needed in old if needed}, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", runs.METHODS)
 def test_each_method_has_its_pinned_losses(stored, method):
     agent_rl.train(runs.METHODS[method], "run")

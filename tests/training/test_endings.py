@@ -113,6 +113,7 @@ def unbroken(tmp_path_factory):
     return outcome(workdir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "place", "step", "ending", "status"),
     [
@@ -181,6 +182,7 @@ def test_a_validation_that_breaks_is_reported_and_training_goes_on(tmp_path, at_
     assert outcome(tmp_path)[:2] == (unbroken[0], unbroken[1][1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["the gradient is not finite", "episodes failed", "solved its task"])
 def test_a_run_that_learns_nothing_saves_and_stops_with_its_own_status(tmp_path, at_step, capsys, cause):
     changes = {"steps": 9, "give_up_after": 2, "rollout__tasks": 6, "eval__max_validation_tasks": 0}

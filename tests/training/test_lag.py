@@ -111,6 +111,7 @@ def terminate_and_hang():
     time.sleep(30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["collect", "label", "signal"])
 def test_an_end_on_either_side_saves_the_last_step_and_resumes_exactly(tmp_path, side, unbroken):
     if side == "signal":

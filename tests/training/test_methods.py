@@ -234,6 +234,7 @@ def test_the_step_advantage_adds_discounted_returns_by_state(base, tmp_path):
     assert row["loss"] == pytest.approx(-np.mean(expected), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["sft", "grpo", "opd", "opsd", "skill_sd"])
 def test_lora_moves_only_the_adapter_and_its_run_serves_as_a_model(base, tmp_path, method):
     teacher = {}

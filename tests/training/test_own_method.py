@@ -22,6 +22,7 @@ def weights(run):
     return small.flat(agent_rl.load_model(run, step="last").variables)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [BRANCHING, HINTS], ids=["branching", "hints"])
 def test_an_example_is_evaluated_reported_and_resumed_like_any_method(tmp_path, settings):
     whole, broken = tmp_path / "whole", tmp_path / "broken"

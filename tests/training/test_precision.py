@@ -90,6 +90,7 @@ def test_three_small_steps_lower_the_loss_as_far_in_both_types(published, tmp_pa
     assert falls[0] > 0.05 and falls[1] == pytest.approx(falls[0], rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "opd", "opsd", "skill_sd", "decision_sft", "decision_grpo"])
 def test_the_first_update_of_every_method_reaches_the_policy(published, tmp_path, method):
     changes = {"opd": {"teacher__model": published.parent / "run"}}.get(method, {})
@@ -128,6 +129,7 @@ def test_a_run_resumes_exactly_and_in_its_own_type_on_another_kind_of_machine(pu
     np.testing.assert_array_equal(*(matrices(masters(run, "skill_sd", 3)) for run in (whole, split)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("here", "there"), [("bfloat16", "float32"), ("float32", "bfloat16")])
 def test_a_run_and_its_export_play_as_tested_wherever_they_go(published, tmp_path, auto_is, here, there):
     auto_is(here)

@@ -25,6 +25,7 @@ def gaps(folder, model, prompt):
     return np.abs(trainer - expected).max(), np.abs(reply.logprobs - expected[-12:]).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers_beyond_its_window_and_at_long_positions(family, tmp_path):
     folder = write_checkpoint(tmp_path, family)
