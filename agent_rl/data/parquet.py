@@ -1,5 +1,6 @@
 """Streams the rows of a Parquet file."""
 
+import collections
 import contextlib
 import datetime
 import decimal
@@ -37,15 +38,19 @@ def count_rows(path: epath.Path) -> int:
 
 
 def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
-    """Each row as Python values. A ValueError says that the file is damaged."""
+    """Each row as Python values. A ValueError says why the file cannot be read."""
     with _opened(path) as table:
-        for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
-            yield from batch.to_pylist(maps_as_pydicts="strict")
+        twice = [name for name, count in collections.Counter(table.schema_arrow.names).items() if count > 1]
+        if not twice:
+            for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+                yield from batch.to_pylist(maps_as_pydicts="strict")
+    if twice:  # Inside `_opened` this would be reported as damage.
+        raise ValueError(f"the column {twice[0]!r} is there twice. Rename one")
 
 
 def as_row(row: dict[str, Any]) -> dict[str, Any]:
-    """As JSON, without the row number that pandas writes."""
-    return {name: as_json(value) for name, value in row.items() if name != "__index_level_0__"}
+    """As JSON, without the row numbers that pandas writes."""
+    return {name: as_json(value) for name, value in row.items() if not name.startswith("__index_level_")}
 
 
 def as_json(value: Any) -> Any:

@@ -148,6 +148,19 @@ def test_parquet_is_streamed_and_repeated_text_is_held_once(tmp_path):
     assert [task.data for task in found] == rows and peak < 1600 * len(rows)
 
 
+def test_parquet_with_a_column_twice_is_refused(tmp_path):
+    table = pyarrow.table([["2 + 2?"], ["4"], ["5"]], names=["prompt", "answer", "answer"])
+    pyarrow.parquet.write_table(table, path := tmp_path / "t.parquet")
+    with pytest.raises(UsageError, match="t.parquet: the column 'answer' is there twice"):
+        load_tasks(path, "train", object)
+
+
+def test_no_level_of_a_pandas_index_is_part_of_a_task(tmp_path):
+    table = pyarrow.table({"answer": ["4"], "__index_level_0__": [7], "__index_level_1__": [3]})
+    pyarrow.parquet.write_table(table, path := tmp_path / "t.parquet")
+    assert [task.data for task in load_tasks(path, "train", object)] == [{"answer": "4"}]
+
+
 def test_parquet_past_the_limit_is_refused_before_its_first_row(tmp_path, monkeypatch):
     pyarrow.parquet.write_table(pyarrow.table({"id": ["twice"] * 3}), path := tmp_path / "t.parquet")
     monkeypatch.setattr(task_files, "MAX_TASKS", 2)
