@@ -191,6 +191,12 @@ class SftConfig:
         least=0,
         most=1,
     )
+    route_share: float = key(
+        0.0,
+        "Share of turns that also get a practice copy, which teaches the model to follow a route.",
+        least=0,
+        most=1,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

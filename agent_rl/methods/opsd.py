@@ -97,7 +97,8 @@ class Opsd(Opd):
         if len(self._gains) == _PROBES and sum(self._gains) <= 0:
             self.run.warn(
                 f"In its last {_PROBES} trials the teacher played no better with a hint than without. Freeze "
-                "it with teacher.decay=1, or teach it to read hints with sft.skill_share."
+                "it with teacher.decay=1, or teach it to read hints with sft.skill_share or "
+                "sft.route_share."
             )
 
     def state(self) -> dict[str, Any]:

@@ -127,7 +127,8 @@ def _make_plan(config: Config, chips: Slice, starting: Callable[[str], None]) ->
     planner = _Planner(config, chips, sum(held.values()), starting)
 
     longest, hint = config.rollout.max_tokens, method.hint_tokens
-    learned = config.teacher.max_hint_tokens if config.sft.skill_share else hint * (not method.has_teacher)
+    reads_hints = config.sft.skill_share or config.sft.route_share
+    learned = config.teacher.max_hint_tokens if reads_hints else hint * (not method.has_teacher)
     row_tokens = packing.buckets(config.optimizer.pack_tokens, longest + learned)[-1]
 
     def engine(model: Model) -> Engine:

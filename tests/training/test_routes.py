@@ -1,7 +1,8 @@
-"""Routes of solved episodes, the methods that use them, a moving teacher, and the choice of tasks."""
+"""Routes of solved episodes, the methods that use them, and a moving teacher."""
 
 import types
 
+import numpy as np
 import pytest
 
 import agent_rl
@@ -10,6 +11,7 @@ from agent_rl.data import storage
 from agent_rl.data.runs import EpisodeFile, StoredRun
 from agent_rl.methods import Grpo
 from agent_rl.methods.routes.memory import Routes
+from agent_rl.methods.routes.practice import route_practice
 from agent_rl.methods.routes.rivals import Replay, RouteLabels
 from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 from tests import small
@@ -70,6 +72,30 @@ def test_labels_are_the_routes_next_action_after_the_students_own_history():
     assert shown == ["ab", "aqqbbZ"] and batch.advantage.tolist() == pytest.approx(
         [1, 1, -1, -1, -1, 1, 1, 1, 1], 1e-4
     )
+
+
+def test_practice_teaches_the_first_move_of_whatever_route_a_turn_is_shown():
+    episodes = [walk("abcZ"), walk("xyZ"), walk("a")] * 20
+    episodes[0].turns[1].tokens = []  # A masked reply is never a target.
+
+    def practised(share):
+        found = route_practice(episodes, share, np.random.default_rng(0), lambda i, t: i + [*t.encode()])
+        return [(*bytes(e.turns[0].context).decode().split("Worked"), e.turns[0].tokens) for e in found]
+
+    turns = practised(1)
+    assert [history for history, *_ in turns] == ["a", "abb", "abbc", "x", "xyy"] * 20
+    assert all(shown.split("Workflow: to ")[1][0] == bytes(tokens).decode() for _, shown, tokens in turns)
+    assert {bytes(tokens) for history, _, tokens in turns if history == "a"} == {b"b", b"y", b"Z"}
+    assert 15 < len(practised(0.3)) < 45
+
+
+def test_practice_adds_to_a_supervised_step_and_takes_nothing_from_it(tmp_path):
+    rows = []
+    for share in (0, 1):
+        agent_rl.train(small.config(method="sft", steps=1, sft__route_share=share), tmp_path / str(share))
+        rows.append(small.rows(tmp_path / str(share))[-1])
+    assert rows[0]["episodes"] == rows[1]["episodes"]
+    assert rows[1]["action_tokens"] > 1.5 * rows[0]["action_tokens"]
 
 
 def test_a_turn_that_met_an_error_is_behind_the_others_of_its_group():

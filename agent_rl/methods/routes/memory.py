@@ -3,10 +3,11 @@
 import collections
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from agent_rl import Episode
+from agent_rl.data.skills import Skill
 from agent_rl.methods.skill_sd import builtin
 
 Move = dict[str, Any]
@@ -19,6 +20,25 @@ def replies(episode: Episode) -> list[int]:
     """The place of each turn's reply among the messages."""
     places = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
     return places[len(places) - len(episode.turns) :]
+
+
+def histories(episode: Episode) -> Iterator[list[int]]:
+    """All the ids that each turn saw."""
+    history: list[int] = []
+    for turn in episode.turns:
+        history = turn.context if turn.starts_segment else history + turn.context
+        yield history
+        history = history + turn.tokens
+
+
+def moves(episode: Episode) -> list[Move]:
+    pairs = zip(episode.turns, episode.exchanges(), strict=True)
+    return [{"text": builtin.shown(action), "tokens": turn.tokens} for turn, (action, _) in pairs]
+
+
+def worded(route: Sequence[Move]) -> str:
+    """A route in the form of a skill."""
+    return Skill("", "Solved.", "", ", ".join(move["text"] for move in route)).text
 
 
 def states(episode: Episode) -> list[str]:
@@ -59,11 +79,9 @@ class Routes(Recent):
             edges = {(edge[0], edge[1]): edge for edge in self.tasks.get(episode.task.id, ())}
             if episode.success and episode.turns and not episode.failed:
                 keys = states(episode)
-                steps = zip(keys, [*keys[1:], SOLVED], episode.turns, episode.exchanges(), strict=True)
-                for state, after, turn, (action, _) in steps:
-                    move = {"text": builtin.shown(action), "tokens": turn.tokens}
+                for state, after, move in zip(keys, [*keys[1:], SOLVED], moves(episode), strict=True):
                     known = edges.get((state, after))
-                    if state != after and not (known and len(known[2]["tokens"]) <= len(turn.tokens)):
+                    if state != after and not (known and len(known[2]["tokens"]) <= len(move["tokens"])):
                         edges[state, after] = [state, after, move]
             self.put(episode.task.id, [*edges.values()])
 

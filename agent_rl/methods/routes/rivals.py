@@ -6,7 +6,7 @@ from agent_rl import Batch, Episode, Turn, make_batch
 from agent_rl.config import Config
 from agent_rl.methods import terms
 from agent_rl.methods.grpo import Groups, Grpo
-from agent_rl.methods.routes.memory import Recent, Routes
+from agent_rl.methods.routes.memory import Recent, Routes, histories
 
 
 class _Imitates(Grpo):
@@ -78,12 +78,11 @@ class RouteLabels(_Imitates):
         self.memory.add(episodes)
         found = []
         for episode in episodes:
-            history, labels = list[int](), []
-            for turn, route in zip(episode.turns, self.memory.shortest(episode), strict=True):
-                history = turn.context if turn.starts_segment else history + turn.context
-                if route:
-                    labels.append(Turn(context=history, starts_segment=True, tokens=route[0]["tokens"]))
-                history = history + turn.tokens
+            labels = [
+                Turn(context=history, starts_segment=True, tokens=route[0]["tokens"])
+                for history, route in zip(histories(episode), self.memory.shortest(episode), strict=True)
+                if route
+            ]
             found += [Episode(episode.task, turns=labels)] * bool(labels)
         labelled, turns = (sum(len(episode.turns) for episode in some) for some in (found, episodes))
         self.run.log(graded_share=labelled / max(1, turns))

@@ -5,10 +5,9 @@ from typing import Any
 
 from agent_rl import Episode, Task, UsageError
 from agent_rl.config import Config
-from agent_rl.data.skills import Skill
 from agent_rl.methods import terms
 from agent_rl.methods.opsd import Opsd
-from agent_rl.methods.routes.memory import Move, Routes, replies
+from agent_rl.methods.routes.memory import Move, Routes, replies, worded
 
 
 class RouteSd(Opsd):
@@ -65,8 +64,7 @@ class RouteSd(Opsd):
         self._routes = Routes(self.config.routes.capacity, state["routes"])
 
     def _skill(self, route: Sequence[Move]) -> str:
-        """In the form that `sft.skill_share` teaches a model to read."""
-        return self.run.fitted(Skill("", "Solved.", "", ", ".join(move["text"] for move in route)).text)
+        return self.run.fitted(worded(route))
 
 
 def _as_opening(episode: Episode, turn: int) -> list[dict]:

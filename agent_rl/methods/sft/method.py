@@ -12,6 +12,7 @@ from agent_rl.config import Config
 from agent_rl.data.skills import Skill
 from agent_rl.losses import LossWeights, Mixture
 from agent_rl.methods import terms
+from agent_rl.methods.routes.practice import route_practice
 from agent_rl.methods.sft.recorded import Tally, has_targets, lost_thoughts, read_recorded
 from agent_rl.methods.skill_sd import builtin
 from agent_rl.text import printable
@@ -29,7 +30,9 @@ class Sft(Method):
 
     def __init__(self, config: Config):
         super().__init__(config)
-        self.hint_tokens = config.teacher.max_hint_tokens * bool(config.sft.skill_share)
+        self.hint_tokens = config.teacher.max_hint_tokens * bool(
+            config.sft.skill_share or config.sft.route_share
+        )
         self.ignored = (*terms.ON_POLICY, *terms.TEACHING, *terms.SKILLS, "routes.", "decision.")
         self._warned: set[str] = set()
 
@@ -71,6 +74,14 @@ class Sft(Method):
         return [episodes]
 
     def label(self, groups: Sequence[Sequence[Episode]], step: int) -> Batch:
+        if share := self.config.sft.route_share:
+            practice = route_practice(
+                [episode for group in groups for episode in group],
+                share,
+                seeds.generator(self.config.seed, "routes", step),
+                lambda ids, text: self.run.chat.noted(ids, self.run.fitted(text)),
+            )
+            groups = [*groups, *([episode] for episode in practice)]
         return make_batch(groups, keep=has_targets)
 
     def vocabulary(self) -> tuple[Iterable[str], Sequence[str]]:
