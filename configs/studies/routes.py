@@ -3,8 +3,9 @@
 import agent_rl
 
 ON_POLICY = {"model.name": "@warm_start", "warm_start.steps": 0, "steps": 128}
-DECAYED = {"optimizer.learning_rate": 4e-4, "optimizer.schedule": "linear"}
+DECAYED = {"optimizer.learning_rate": 1e-3, "optimizer.schedule": "linear"}
 CONSTANT = {"optimizer.learning_rate": 1e-3}
+"""Each arm has its best of three rates, on validation levels. `benchmarks/tune_study.py` tries them."""
 TEACHER = {
     "teacher.term": "exact_forward_kl",
     "routes.teacher_sees": "observation",
@@ -21,7 +22,7 @@ def get_config() -> dict:
         "grpo": DECAYED,
         "route_sd": CONSTANT | TEACHER,
         "route_labels": CONSTANT,
-        "replay": CONSTANT,
+        "replay": {"optimizer.learning_rate": 4e-4},
         "skill_sd": DECAYED | PAPER,
     }
     arms = {"warm_start": {}} | {name: ON_POLICY | keys | {"method": name} for name, keys in arms.items()}
