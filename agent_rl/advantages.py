@@ -48,9 +48,10 @@ def leave_one_out(rewards: ArrayLike) -> np.ndarray:
 def step_relative(
     rewards: Sequence[Sequence[float]], states: Sequence[Sequence[str | None]], discount: float = 0.95
 ) -> list[np.ndarray]:
-    """G_t − mean of G_t over the group's steps in the same state. GiGPO (arXiv 2505.10978).
+    """G_t − mean of G_t over the group's turns in the same state. GiGPO (arXiv 2505.10978).
 
-    Both arguments are [siblings][turns], for one group. A state seen once, or without a key, gives 0.
+    G_t is the discounted return from turn t. `rewards` and `states` are [siblings][turns], for one group.
+    A turn gets 0 if its state is None or occurs only once.
     """
     visits: dict[str, list[tuple[int, int, float]]] = collections.defaultdict(list)
     for sibling, (earned, keys) in enumerate(zip(rewards, states, strict=True)):

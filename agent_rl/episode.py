@@ -152,9 +152,9 @@ class Decision:
     teacher: list[float] | None = None
     """A teacher's probability of each option."""
     probabilities: list[float] | None = None
-    """The chooser's, if it was asked."""
+    """The chooser's probability of each option, if it was asked."""
     answer: str | None = None
-    """What `actor` picked. A chooser that the gate held back picked nothing."""
+    """The option that `actor` picked. None if the chooser deferred to the executor."""
     actor: Actor | None = None
     after_mistake: bool = False
     """Whether an earlier action of the episode departed from the gold one."""
@@ -171,7 +171,7 @@ class Decision:
 
 @dataclasses.dataclass
 class Turn:
-    """What goes with one assistant message. The token fields are empty unless a local model acted."""
+    """The data for one assistant message. The token fields are empty unless a local model acted."""
 
     reward: float | None = None
     state_key: str | None = None
@@ -179,7 +179,7 @@ class Turn:
     truncated: bool = False
     """Whether the reply was cut at the token limit."""
     context: list[int] = dataclasses.field(default_factory=list)
-    """The ids between the last action and this one, or the whole context if a segment starts here."""
+    """The token ids between the previous action and this one, or the whole context if `starts_segment`."""
     starts_segment: bool = False
     tokens: list[int] = dataclasses.field(default_factory=list)
     """The action's ids, exactly as sampled."""
@@ -196,9 +196,9 @@ class Turn:
     actor: Actor | None = None
     """Who made the action, in a decision method."""
     irreversible_error: bool | None = None
-    """Whether it was a wrong call of an irreversible tool, where the gold action is known."""
+    """Whether the action was a wrong call of an irreversible tool, where the right action is known."""
     routes: str = ""
-    """In base64, the experts that the sampler chose for the tokens that it took in this turn."""
+    """For a mixture of experts: the experts that the sampler chose for this turn's tokens, in base64."""
 
 
 class End(enum.StrEnum):
@@ -234,9 +234,9 @@ class Episode:
     teacher_text: str | None = None
     """The skill or privileged text that the teacher saw when it graded this episode."""
     temperature: float | None = None
-    """At which it was played."""
+    """The temperature at which the episode was sampled."""
     weights_version: int | None = None
-    """Of the weights that played it, if they were in training: the steps that they had taken."""
+    """How many training steps the weights that played had taken. None if they were not in training."""
     rewards: dict[str, float] = dataclasses.field(default_factory=dict)
     """What each reward function gave, by name and before its weight."""
 
@@ -258,7 +258,10 @@ class Episode:
             yield Action.from_message(self.messages[start]), answers
 
     def to_record(self, routes: bool = False) -> dict[str, Any]:
-        """This episode as a JSON object. Its `routes` are large, and serve only the next update."""
+        """Returns the episode as a JSON object.
+
+        The turns' `routes` are left out unless asked for: they are large, and only the next update uses them.
+        """
         task = {**vars(self.task), "data": dict(self.task.data)}
         turns = [{**vars(turn), "decisions": [dict(vars(d)) for d in turn.decisions]} for turn in self.turns]
         for turn in () if routes else turns:

@@ -14,7 +14,7 @@ _MAX_MESSAGE_CHARS = 2000
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the cure, and commands print it without a traceback."""
+    """Bad input. The message says what is wrong and how to fix it. Commands print it without a traceback."""
 
     status = 2
     """What the program exits with."""

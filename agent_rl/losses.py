@@ -42,25 +42,25 @@ _MAX_EXPONENT = 20.0
 
 
 class Tokens(NamedTuple):
-    """What a loss term is given for each action token."""
+    """The argument of a loss term. Each array has a value for each action token."""
 
     logp: PerToken
     old_logp: PerToken
     sampler_logp: PerToken
     teacher_logp: PerToken
-    """Equal to sg(p) where `graded` is false."""
+    """The teacher's log-probability. Where `graded` is false, it is `logp` without its gradient."""
     graded: Bool[Array, "*tokens"]
     reference_logp: PerToken
-    """Equal to sg(p) unless the batch has it, as with `grpo.kl`."""
+    """The reference model's log-probability, as with `grpo.kl`. Otherwise `logp` without its gradient."""
     advantage: PerToken
     episode_log_ratio: PerToken
-    """The mean of sg(p) − o over the token's episode. Filled in for the `gspo` objective only."""
+    """The episode's mean of `logp − old_logp`, without gradient. Needs GSPO or `episode_ratios`."""
     extra: Mapping[str, PerToken] = {}
-    """The batch's further signals, by name."""
+    """Your own signals, by name, from `batch.replace(extra=...)`."""
     options: tuple[PerOption, PerOption, PerOption] | None = None
-    """Of a decision: the student's log-probability of each option, the target, and the reference's."""
+    """For a decision: the student's log-probabilities of the options, the target, and the reference's."""
     divergence: PerToken | None = None
-    """The exact one from the teacher, if `agent_rl.teach` made the batch. It carries gradient."""
+    """The exact divergence from the teacher, if `agent_rl.teach` made the batch. It carries gradient."""
 
 
 def _exp(x: PerToken) -> PerToken:
@@ -69,7 +69,7 @@ def _exp(x: PerToken) -> PerToken:
 
 
 def likelihood(logp: PerToken) -> PerToken:
-    """−p."""
+    """−p: the negative log-likelihood of each token, which is the supervised loss."""
     return -logp
 
 
@@ -131,7 +131,7 @@ def reverse_kl(logp: PerToken, old_logp: PerToken, teacher_logp: PerToken) -> Pe
 
 
 def entropy(logp: PerToken, old_logp: PerToken) -> PerToken:
-    """−ρ·sg(p). Under the policy that acted, its mean and its gradient's are those of the entropy."""
+    """−ρ·sg(p). Over tokens from the policy that acted, it estimates the entropy and its gradient."""
     return -_exp(logp - sg(old_logp)) * sg(logp)
 
 
@@ -163,7 +163,7 @@ class LossWeights(NamedTuple):
     teacher: Any = 0.0
     reference: Any = 0.0
     brier: Any = 0.0
-    """Of a decision's Brier term, within its likelihood term."""
+    """The weight of a decision's Brier term, which is part of the likelihood term."""
     entropy: Any = 0.0
 
 
@@ -174,7 +174,10 @@ def _static(default: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mixture:
-    """The loss of every built-in method. Its weights are arguments, so all stages share one program."""
+    """A weighted sum of loss terms, which every built-in method uses.
+
+    The weights are arguments of the compiled program, so changing them does not compile it again.
+    """
 
     weights: LossWeights = LossWeights(policy=1.0)
     objective: str = _static("clip")

@@ -48,12 +48,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def default_config() -> config_dict.ConfigDict:
-    """Every key at its default. Unknown keys are refused, except in `env.kwargs` and `method_kwargs`."""
+    """Returns a ConfigDict with every key at its default.
+
+    It refuses unknown keys, except within `env.kwargs` and `method_kwargs`.
+    """
     return _to_config_dict(Config())
 
 
 def load_config(name_or_file: str | os.PathLike, overrides: Sequence[str] = ()) -> config_dict.ConfigDict:
-    """A preset, a Python file with `get_config()` or a run's `config.json`, with overrides like `seed=1`."""
+    """Loads a preset, a Python file with `get_config()`, or a run's `config.json`.
+
+    `overrides` are strings such as `"seed=1"`, each of which changes one key.
+    """
     return _to_config_dict(resolve(name_or_file, overrides))
 
 

@@ -90,15 +90,15 @@ def mcp_env(
     tools: Sequence[Callable[..., Any]] = (),
     **options: Any,
 ) -> type[Env]:
-    """An environment class as `tool_env` makes it, in which each episode has a session of its own.
+    """Makes an environment class from an MCP server's tools. Each episode has its own session.
 
     Args:
-        server: `command`, with `args`, `env` and `cwd`, or `url`, with `headers`. A function makes that from
-            the episode's state.
+        server: A dict with `command` and optionally `args`, `env` and `cwd`, or with `url` and optionally
+            `headers`. It may also be a function that makes such a dict from the episode's state.
         score: As for `tool_env`.
         only: The names of the server's tools to offer. The default is all.
-        tools: Functions to offer beside them.
-        options: Those of `tool_env`.
+        tools: Python functions to offer as further tools.
+        options: The other arguments of `tool_env`.
     """
     if not importlib.util.find_spec("mcp"):
         raise missing_extra("mcp_env", "mcp")

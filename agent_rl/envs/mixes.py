@@ -109,10 +109,10 @@ def _naming(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def mix(**parts: Mapping[str, Any]) -> type[Env]:
-    """An environment class that plays each task in the part that it came from.
+    """Makes one environment class from several parts. Each task is played in the part that it came from.
 
-    A part may have `env` (by default its name), `kwargs`, `weight` (by default 1), and the config's keys
-    `train_tasks`, `validation_tasks`, `test_tasks`, `held_out` and `split_seed`.
+    Each part is a dict that may have `env` (by default the part's name), `kwargs`, `weight` (by default 1),
+    and the config's keys `train_tasks`, `validation_tasks`, `test_tasks`, `held_out` and `split_seed`.
     """
     made: dict[str, _Part] = {name: _naming(name, _Part, name, spec) for name, spec in parts.items()}
     if not any(part.weight for part in made.values()):

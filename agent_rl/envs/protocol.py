@@ -9,7 +9,7 @@ from agent_rl.episode import Action, Message, Task, Tool
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """The opening of an episode."""
+    """The opening of an episode, which `reset` returns."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -24,13 +24,13 @@ class Step:
     """One text, or one result for each of the action's calls."""
     done: bool = False
     reward: float | None = None
-    """Summed over the episode. If no step gives one, the episode's reward is its completion."""
+    """Rewards are summed over the episode. If no step gives one, the episode's reward is its completion."""
     state_key: str | None = None
     """Equal for equal states of one task. Step advantages compare actions taken in the same state."""
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """Named numbers to log. The episode keeps the last value of each."""
     success: bool | None = None
-    """Defaults to a completion of 1 at the end."""
+    """Whether the task was solved, read when `done` is true. The default is whether `completion` is 1."""
     completion: float | None = None
     """The share of sub-goals met so far. Give it at every step if capped episodes earn partial credit."""
 
@@ -71,7 +71,7 @@ class Gold(Protocol):
     """An environment that knows the right answer to a decision. It may name its `irreversible` tools too."""
 
     def gold(self, state: DecisionState, options: Sequence[str]) -> Any:
-        """One of `options`, or an argument's value whether it is offered or not. None if nothing is right."""
+        """Returns the right option, or an argument's right value even if it is not offered, or else None."""
         ...
 
 
@@ -80,5 +80,5 @@ class TaskGenerator(Protocol):
     """An environment that brings its own tasks."""
 
     def tasks(self, split: str) -> Sequence[Task]:
-        """The tasks of `train`, `validation`, `test` or a split of its own: the same on every call."""
+        """Returns the tasks of `train`, `validation`, `test` or another split, the same on every call."""
         ...

@@ -23,18 +23,21 @@ SIGNALS = ("advantage", "old_logp", "sampler_logp", "teacher_logp", "reference_l
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Batch:
-    """Episodes to learn from. A signal has a value for each action token; NaN means not computed."""
+    """Episodes to learn from, with their signals.
+
+    A signal is an array with a value for each action token of all episodes. NaN means not computed.
+    """
 
     groups: tuple[tuple[Episode, ...], ...]
     counted: tuple[int, ...]
-    """The places in `episodes` of those that take part in the loss and its denominator."""
+    """The indices in `episodes` of the episodes that count in the loss and its denominator."""
     temperature: float
     options: Options | None = None
-    """With them, the actions are the turns' answered decisions, and each counts as one token."""
+    """Set for a decision model. The actions are then the answered decisions, and each counts as one token."""
     signals: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     extra: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     teacher: Teacher | None = None
-    """For an exact divergence, at the tokens that have a `teacher_logp`."""
+    """What `teach` stores to compute an exact divergence at the tokens that have a `teacher_logp`."""
 
     advantage = property(lambda self: self.signals["advantage"])
     old_logp = property(lambda self: self.signals["old_logp"])
@@ -48,7 +51,7 @@ class Batch:
 
     @functools.cached_property
     def spans(self) -> tuple[slice, ...]:
-        """The place of each episode's tokens in a signal."""
+        """For each episode, the slice of a signal that holds its tokens."""
         counts = (sum(map(self._size, episode.turns)) for episode in self.episodes)
         return tuple(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
@@ -57,19 +60,19 @@ class Batch:
         return self.spans[-1].stop
 
     def members(self) -> list[list[int]]:
-        """For each group, those of `counted` that are in it."""
+        """For each group, the indices in `episodes` of its counted episodes."""
         edges, counted = itertools.accumulate(map(len, self.groups), initial=0), set(self.counted)
         return [[at for at in range(*pair) if at in counted] for pair in itertools.pairwise(edges)]
 
     def turns(self, indices: Iterable[int]) -> Iterator[tuple[Turn, slice]]:
-        """Each turn of these episodes, with the place of its tokens."""
+        """Yields each turn of the episodes at `indices`, with the slice of a signal that holds its tokens."""
         for index in indices:
             start = self.spans[index].start
             for turn in self.episodes[index].turns:
                 yield turn, slice(start, start := start + self._size(turn))
 
     def per_token(self, values: Sequence[Any]) -> np.ndarray:
-        """A signal from a value for each episode, which is a number or a number for each of its turns."""
+        """Makes a signal from one value for each episode: a number, or a list with a number for each turn."""
         if len(values) != len(self.episodes):
             raise UsageError(f"There are {len(values)} values for the {len(self.episodes)} episodes.")
         signal = np.zeros(self.length, np.float32)
@@ -82,7 +85,7 @@ class Batch:
         return signal
 
     def replace(self, extra: Mapping[str, ArrayLike] | None = None, **signals: ArrayLike) -> "Batch":
-        """A copy with these signals. Those in `extra` have names of your own, and join `Tokens.extra`."""
+        """Returns a copy with these signals. `extra` holds your own, which a loss gets in `Tokens.extra`."""
         for name in signals.keys() - set(SIGNALS):
             raise UsageError(f"{unknown('signal', name, SIGNALS)} One of your own goes into extra.")
         return dataclasses.replace(
@@ -151,14 +154,14 @@ def make_batch(
     keep: Callable[[Episode], bool] | None = None,
     options: Options | None = None,
 ) -> Batch:
-    """A batch of copies of these episodes, at the temperature that they were played at.
+    """Makes a batch from copies of the episodes, which must have been played at one temperature.
 
     Args:
-        groups: Each is a list of siblings. They may differ in size.
-        advantages: From rewards of shape `[groups, siblings]` to the same. NaN marks an episode that does
-            not count, and fills smaller groups. Without it, every advantage is 0.
-        keep: Whether an episode counts. One that failed never does.
-        options: What a decision model was asked.
+        groups: Lists of episodes. Advantages compare the episodes within a list. Sizes may differ.
+        advantages: A function from rewards of shape `[groups, siblings]` to advantages of the same shape.
+            NaN marks an episode that does not count, and pads smaller groups. By default all are 0.
+        keep: A function that says whether an episode counts in the loss. A failed episode never counts.
+        options: The questions that a decision model was asked. Only the decision methods use this.
     """
     episodes = list(itertools.chain(*checked_groups(groups, "The episodes of a batch")))
     counted = [at for at, e in enumerate(episodes) if e.turns and not e.failed and (not keep or keep(e))]

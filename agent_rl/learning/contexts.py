@@ -28,17 +28,19 @@ def score(
     episodes: Sequence[int] | None = None,
     pack_tokens: int = 2048,
 ) -> np.ndarray:
-    """The log-probability of each action token at the batch's temperature, and NaN where none was asked for.
+    """Returns the model's log-probability of each action token, at the batch's temperature.
+
+    Tokens that were not scored get NaN.
 
     Args:
-        model: One with the vocabulary of the model that acted.
-        batch: Its episodes' own ids are scored, and whatever their contexts share is computed once.
-        hint: From an episode to text that goes before its prompt.
-        context: From an episode and the number of a turn, to what that turn alone is shown. Text joins its
-            latest message. A list of messages replaces the conversation, and a pair of a text and such a
-            list also puts that text before it. None leaves the turn unscored.
-        episodes: Places in `batch.episodes`; by default `batch.counted`.
-        pack_tokens: Tokens in a device's micro-batch.
+        model: Any model with the vocabulary of the model that acted.
+        batch: The episodes whose sampled tokens are scored. Shared context is computed only once.
+        hint: A function from an episode to text that is put before its prompt.
+        context: A function from an episode and a turn's number to what the model sees for that turn alone.
+            Text is added to the latest message. A list of messages replaces the conversation. A pair of text
+            and such a list also puts the text before the messages. None leaves the turn unscored.
+        episodes: The indices in `batch.episodes` to score. The default is `batch.counted`.
+        pack_tokens: Tokens in one device's micro-batch.
     """
     return _score(model, batch, hint, context, episodes, pack_tokens)
 
@@ -54,10 +56,11 @@ def teach(
     episodes: Sequence[int] | None = None,
     pack_tokens: int = 2048,
 ) -> Batch:
-    """The batch with this model's `teacher_logp`, and with all that an exact `Tokens.divergence` needs.
+    """Returns the batch with this model's scores in `teacher_logp`, prepared for an exact divergence.
 
-    `divergence` is `forward_kl`, `reverse_kl` or `js`. With `top_k`, all but the teacher's likeliest tokens
-    count as one. The other arguments are those of `score`.
+    A loss on that batch gets `Tokens.divergence`, which is summed over the whole vocabulary. `divergence` is
+    `forward_kl`, `reverse_kl` or `js`. With `top_k`, all tokens outside the teacher's `top_k` likeliest are
+    pooled into one. The other arguments are those of `score`.
     """
     if divergence not in KINDS:
         raise unknown("divergence", divergence, KINDS)

@@ -16,7 +16,10 @@ from agent_rl.model.variables import merge_lora
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class State:
-    """What `update` takes and returns. Each update takes over the memory of the state that it is given."""
+    """A model in training, with its optimiser's state.
+
+    `update` reuses the memory of the state that it is given, so use only the state that it returns.
+    """
 
     model: Model
     optimizer: optax.GradientTransformation = dataclasses.field(repr=False)
@@ -24,11 +27,11 @@ class State:
 
     @property
     def version(self) -> int:
-        """How many calls of `update` made it."""
+        """How many calls of `update` led to this state."""
         return self.model.version or 0
 
     def snapshot(self) -> Model:
-        """A copy of the model that later updates leave alone. It shares an adapter's frozen base."""
+        """Returns a copy of the model that later updates do not affect. With LoRA, the base is shared."""
         self.model.check_alive()
         return with_weights(self.model, jax.tree.map(jnp.copy, trainable(self.model)), changing=())
 
@@ -53,7 +56,7 @@ def init(
     lora_alpha: float = 32.0,
     seed: int = 0,
 ) -> State:
-    """A state that trains a float32 copy of `model`, or with `lora_rank` an adapter over it."""
+    """Makes a state that trains a float32 copy of `model`, or with `lora_rank` a LoRA adapter over it."""
     if not isinstance(optimizer, optax.GradientTransformation):
         raise UsageError(f"The optimiser must be one of optax's, as in optax.adamw(1e-5), not {optimizer!r}.")
     runtime.start()

@@ -42,19 +42,21 @@ def update(
     """Learns from a batch, and returns the new state and metrics. Every host must make the same call.
 
     Args:
-        state: Its memory is taken over, so it cannot be used afterwards.
-        batch: The loss is the mean over the action tokens of its counted episodes. If earlier weights
-            played one, its `old_logp` is by default the sampler's.
-        loss: From `losses.Tokens` to a value for each token. Each new function is compiled anew.
-        minibatches: Steps of the optimiser that the batch is split into.
-        epochs: Passes over the batch.
-        seed: Of the split; by default the state's version.
-        episode_tokens: Divide by this many tokens for each episode, whatever its length.
-        episode_ratios: Fill in `Tokens.episode_log_ratio`, which costs a pass. A GSPO `Mixture` implies it.
-        pack_tokens: Tokens in a device's micro-batch.
-        remat: What the backward pass computes again: `full`, `products` or `none`.
-        watch: Is given the student's log-probability of each token, before any weight changes.
-        optimizer_args: Extra arguments of the optimiser's `update`.
+        state: The state to update. Its memory is reused, so it cannot be used afterwards.
+        batch: The loss is averaged over the action tokens of the batch's counted episodes. If older weights
+            played an episode, its `old_logp` defaults to the sampler's log-probabilities.
+        loss: A function from `losses.Tokens` to a value for each token. Each new function is compiled.
+        minibatches: How many parts the batch is split into, with one optimiser step for each.
+        epochs: How many passes are made over the batch.
+        seed: The seed of the split into minibatches. The default is the state's version.
+        episode_tokens: Divide the summed loss by this number for each episode, instead of by its length.
+        episode_ratios: Whether to fill in `Tokens.episode_log_ratio`, which can cost a forward pass. A
+            `Mixture` with the objective `gspo` switches this on.
+        pack_tokens: Tokens in one device's micro-batch.
+        remat: What the backward pass recomputes, as in `model.remat`: `full`, `products` or `none`.
+        watch: A function that is called with the student's log-probability of each token, before any weight
+            changes.
+        optimizer_args: Extra keyword arguments for the optimiser's `update`.
     """
     state.model.check_alive()
     if remat not in REMAT:

@@ -20,7 +20,7 @@ DTYPES = ("float32", "bfloat16")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """Variables on a mesh, the type of the products, and the folder of the config and tokenizer."""
+    """A model's weights on a mesh, its compute type, and the folder of its config and tokenizer."""
 
     architecture: Architecture
     variables: Variables = dataclasses.field(repr=False)
@@ -28,7 +28,7 @@ class Model:
     dtype: str
     folder: epath.Path
     version: int | None = None
-    """Of weights in training: the updates, or in a run the steps, that made them."""
+    """How many updates, or in a run how many steps, made these weights. None outside training."""
     changing: tuple[str, ...] = ()
     """The parts of `variables` whose memory the next update takes over."""
     own_chat: Chat | None = dataclasses.field(default=None, repr=False)

@@ -50,16 +50,16 @@ def checked_limits(limits: Mapping[str, Any]) -> RolloutConfig:
 class Environments:
     """Makes an environment for each episode, and plays episodes in them. Use it in a `with` statement.
 
-    Hosts play their shares alone, so none waits on another's branch.
+    Each host plays its share of the episodes independently, so that no host waits for another during play.
 
     Args:
         env: An environment's class, a built-in name, `module:Class`, or a harness, `run(task, base_url)`.
-        kwargs: What `env` is called with.
-        isolation: `thread` or `process`.
+        kwargs: The keyword arguments that `env` is called with.
+        isolation: Where each environment runs: `thread` or `process`.
         timeout: Seconds that one `reset`, `step` or call of a reward function may take.
         reward: A reward function, its `module:function` or a `Judge`; or a list or a dict of these.
-        reward_weights: One for each of them. The default is 1.
-        limits: Any of the config's `rollout` keys, such as `max_turns`.
+        reward_weights: A weight for each reward. By default each is 1.
+        limits: The config's `rollout` keys for one episode, such as `max_turns`.
     """
 
     def __init__(

@@ -37,13 +37,15 @@ _MARKER = re.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z_]{3,}\])")
 
 
 class Judge:
-    """A reward from 0 to 1. What is left out here comes from the run's `judge` and `endpoint` keys.
+    """A reward from 0 to 1, which a model on a server gives by a rubric.
+
+    Arguments that are left out come from the run's `judge` and `endpoint` keys.
 
     Args:
-        rubric: What a good episode is.
-        model: The model to ask for.
-        mode: `score` grades each episode alone, and `rank` orders a group.
-        max_tokens: The longest reply of the judge.
+        rubric: Your description of a good episode.
+        model: The name of the judging model on the server.
+        mode: `score` grades each episode alone, and `rank` orders the episodes of a group.
+        max_tokens: The most tokens in one reply of the judge.
         endpoint: Any of the config's other `endpoint` keys, such as `url`.
     """
 

@@ -31,13 +31,15 @@ def make_engine(model: Model, stop_ids: Sequence[int], limits: RolloutConfig, hi
 
 
 class Sampler:
-    """Plays with weights of its own, so training may go on meanwhile. Every host must make the same calls.
+    """Generates replies with its own copy of the weights, so that training can go on meanwhile.
+
+    Every host must make the same calls.
 
     Args:
         model: A model, or a state.
-        hint_tokens: Room beside `max_tokens` for the hints of `roll_out`.
+        hint_tokens: The most tokens in a hint of `roll_out`. They come on top of `max_tokens`.
         train_on_hints: Whether episodes keep their hints as context, so that an update sees them too.
-        limits: Any of the config's `rollout` keys, such as `max_tokens`, `max_reply_tokens` and `max_turns`.
+        limits: The config's `rollout` keys for one episode, such as `max_tokens` and `max_turns`.
     """
 
     def __init__(
@@ -59,7 +61,7 @@ class Sampler:
         self.set_weights(model)
 
     def set_weights(self, model: Model | State) -> None:
-        """Plays with these weights from now on. They must be of the same model."""
+        """Samples with these weights from now on. They must have the same architecture and dtype."""
         model, engine = model.model if isinstance(model, State) else model, self._engine
         model.check_alive()
         if (model.architecture, model.dtype) != (engine.arch, engine.dtype):
@@ -68,7 +70,7 @@ class Sampler:
         self._version, self._loaded = model.version, True
 
     def release(self) -> None:
-        """Frees its weights until the next `set_weights`, to make room for an update."""
+        """Frees the sampler's weights until the next `set_weights`, to make room for an update."""
         self._engine.unload()
         self._loaded = False
 
@@ -104,14 +106,14 @@ def roll_out(
     seed: int = 0,
     hints: Sequence[str] | None = None,
 ) -> list[list[Episode]]:
-    """Plays a group of episodes for each task, and gives every host all of them.
+    """Plays a group of episodes for each task, and returns the groups. Every host gets all of them.
 
     Args:
-        sampler: Who plays.
-        env: `Environments`, or what they are made of, such as an environment's class.
-        tasks: A task may come more than once.
-        group_size: The siblings of each group, or one number for all.
-        temperature: 0 is greedy.
+        sampler: The sampler that generates the replies.
+        env: An `Environments`, an environment's class, a built-in name or a harness.
+        tasks: The tasks to play. A task may occur more than once.
+        group_size: The number of episodes for each task, or a list with a number for each.
+        temperature: The sampling temperature. 0 is greedy.
         seed: The same seed, tasks and weights give the same episodes.
         hints: For each task, text that the model sees before its prompt.
     """
@@ -154,8 +156,9 @@ def play_groups(
 
 
 def tokenize(model: Model, episode: Episode, hint: str = "", **limits: Any) -> Episode:
-    """A copy of a recorded episode with the tokens that `model` would have seen and sampled.
+    """Returns a copy of a recorded episode with the tokens that `model` would have seen and sampled.
 
-    `hint` goes before its prompt. `limits` are `rollout` keys: it is cut at `max_tokens`.
+    `hint` is put before the prompt. `limits` are `rollout` keys, such as the `max_tokens` at which the
+    episode is cut.
     """
     return tokenized(episode, model.chat, checked_limits(limits), hint)

@@ -20,89 +20,92 @@ if TYPE_CHECKING:
 
 
 class Method:
-    """A way to learn. Making one checks its keys and loads nothing. Every host makes the same calls."""
+    """The base class of a training method. Override its hooks, and declare its needs as attributes.
+
+    The constructor should check keys and load nothing. Every host calls the same hooks.
+    """
 
     @dataclasses.dataclass(frozen=True)
     class Keys:
         """The method's own config keys, each with a type and a default. Set them in `method_kwargs`."""
 
     models: Mapping[str, str] = {}
-    """The frozen models that it uses, by role. A `teacher` must have the student's vocabulary."""
+    """The names of the frozen models that it uses, by role. A `teacher` needs the student's vocabulary."""
     snapshots: Sequence[str] = ()
-    """The copies of the student that it keeps. They are taken when its stage begins, and checkpointed."""
+    """Names for copies of the student. They are taken when the method's stage begins, and checkpointed."""
     signals: Sequence[str] = ()
-    """The names that its batches have in `extra`."""
+    """The names of the signals that its batches have in `extra`."""
     hint_tokens = 0
-    """The most that a hint adds to a context."""
+    """The most tokens that a hint adds to a context."""
     has_teacher = False
-    """Whether it scores each batch once more."""
+    """Whether a teacher scores each batch, which takes one more forward pass."""
     supervised = False
-    """Whether it learns from records. It is then its own warm start, and its steps count on from that."""
+    """Whether it learns from recorded episodes. It then runs the warm start too, with one step count."""
     ranks: Sequence[str] = ("success", "reward")
-    """The figures of `evaluate` that checkpoints are ranked by."""
+    """The measures from `evaluate` that choose the best checkpoint. Later ones break ties."""
     run: "Run"
-    """It is there from `start` on."""
+    """The run's tasks, environments and models. It is available from `start` on."""
 
     def __init__(self, config: Config):
         self.config = config
         self.keys: Any = presets.section(self.Keys, config.method_kwargs, "method_kwargs.")
 
     def start(self) -> None:
-        """Is called once the environments and tasks are there, and before the student loads."""
+        """Is called after the environments and tasks have loaded, and before the student loads."""
 
     def check_prompts(self, chat: Chat) -> None:
         """Refuses tasks that leave the student no room to reply."""
         self.run.envs.check_prompts(chat)
 
     def collect(self, step: int) -> Sequence[Sequence[Episode]]:
-        """The groups of a step, which counts from 1. By default the student plays the next tasks."""
+        """Returns the groups of episodes for a step, from 1. By default the student plays the next tasks."""
         return self.run.roll_out(self.run.next_tasks(self.config.rollout.tasks), step)
 
     def label(self, groups: Groups, step: int) -> Batch:
-        """Their batch, with advantages and teachers' scores."""
+        """Returns the batch for these groups, with advantages and any teacher's scores."""
         raise NotImplementedError
 
     def loss(self, tokens: Tokens) -> PerToken:
-        """A value for each token. It is compiled once, so what changes must come as a signal."""
+        """Returns a loss for each token. It is compiled once, so pass values that change as signals."""
         raise NotImplementedError
 
     def review(self, batch: Batch, logp: np.ndarray, step: int) -> None:
-        """Sees the student's log-probability of each token, just before the update changes the weights."""
+        """Receives the student's log-probability of each token, just before the weights change."""
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint stores for it, as JSON values."""
+        """Returns the method's own state as JSON values, for a checkpoint to store."""
         return {}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Takes that back, after `start`, when a run resumes."""
+        """Receives what `state` returned. It is called after `start` when a run resumes."""
 
     def documents(self, state: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        """JSON files for the run folder, by name, from a state that is being saved."""
+        """Returns JSON files to write into the run folder, by name, whenever a checkpoint saves `state`."""
         return {}
 
     def close(self) -> None:
-        """Is called however the run ends."""
+        """Is called when the run ends, also after an error."""
 
     def warm_start(self) -> "Method":
-        """The method of the stage before this one's, started."""
+        """Returns the method that runs the warm start. Its `start` must have been called."""
         return self if self.supervised else self._sft()
 
     def vocabulary(self) -> tuple[Iterable[str], Sequence[str]]:
-        """Texts for the tokenizer of a model from scratch, and words to keep whole."""
+        """Returns texts to train the tokenizer of a model from scratch on, and words to keep whole."""
         return self._sft().vocabulary()
 
     def evaluate(self, model: Model, split: str, temperatures: Sequence[float]) -> Result:
-        """A row for each temperature, and each episode with its temperature."""
+        """Plays a split. Returns a row of measures for each temperature, and (temperature, episode) pairs."""
         jobs = evaluation_jobs(self.run.tasks[split], temperatures, self.config)
         with self.run.sampler(model) as sampler:
             return summarized(self.run.envs, jobs, sampler.play(self.run.envs, jobs))
 
     def baselines(self) -> dict[str, Callable[[str, Sequence[float]], Result]]:
-        """Who else is tested before training, by stage."""
+        """Returns functions that test other players before training, each under the name of its stage."""
         return {}
 
     def fit(self, model: Model) -> dict[str, Any]:
-        """What is fitted on validation tasks, and stored with a checkpoint."""
+        """Fits values on the validation tasks, and returns them for a checkpoint to store."""
         return {}
 
     def _sft(self) -> "Method":

@@ -40,7 +40,7 @@ POLICY_FILE = "policy.json"
 
 
 def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
-    """A mesh of all devices, as the config's `mesh` keys describe one. It first joins the other hosts."""
+    """Connects to any other hosts, and returns a mesh of all devices. The arguments are the `mesh` keys."""
     runtime.start()
     return sharding.make_mesh(data, fsdp, tensor)
 
@@ -127,15 +127,16 @@ def load_model(
     thinking: bool | None = None,
     tool_syntax: str | None = None,
 ) -> Model:
-    """Loads a Hugging Face model or a run, with its matrices and products in `dtype`.
+    """Loads a Hugging Face model or a run. Its matrices are stored and multiplied in `dtype`.
 
-    A run gives the weights that it tested. Those of a bfloat16 run are rounded, also in float32.
+    From a run it loads the weights as they were tested. A bfloat16 run's matrices are therefore rounded to
+    bfloat16, even if `dtype` is float32.
 
     Args:
         name_or_folder: A hub name, a model's folder, or a run folder.
         dtype: `float32` or `bfloat16`.
-        step: Of a run's last stage: `best`, `last`, or the number of a kept checkpoint.
-        mesh: Where to shard it. By default it goes on one device.
+        step: A checkpoint of the run's last stage: `best`, `last`, or the number of a kept step.
+        mesh: The mesh to shard the model over. By default it goes on one device.
         thinking: The chat template's `enable_thinking`; by default the run's, or the template's own.
         tool_syntax: As the config's `model.tool_syntax`; by default the run's, or `auto`.
     """
@@ -213,7 +214,8 @@ def new_student(config: Config, described: epath.Path, mesh: Mesh) -> Model:
 def export(model: Model, folder: epath.PathLike, *, adapter: bool = False, base: str | None = None) -> None:
     """Writes a Hugging Face folder with the weights that a sampler would use. Every host must call it.
 
-    An adapter is merged in. With `adapter` only that is written, for PEFT, and `base` names its model.
+    A LoRA adapter is merged into the weights. With `adapter=True`, only the adapter is written, in PEFT's
+    format, and `base` is recorded as the name of its base model.
     """
     model.check_alive()
     is_merged, folder = "lora" in model.variables, storage.absolute(folder)

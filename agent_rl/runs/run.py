@@ -42,7 +42,10 @@ def hinted_pack_tokens(config: Config, hint_tokens: int) -> int:
 
 
 class Run:
-    """The tasks, environments and models of a run. Set-up fills in the rest once the method has started."""
+    """The tasks, environments and models of a run, which a method has as `self.run`.
+
+    `student` and `chat` are available only after the method's `start` has returned.
+    """
 
     folder: RunFolder
     mesh: Mesh
@@ -69,13 +72,13 @@ class Run:
 
     @property
     def student(self) -> Model:
-        """As it is now. Its memory is taken over by the next update."""
+        """The student's current weights. The next update reuses their memory."""
         if not hasattr(self, "weights"):
             raise UsageError("The student loads after a method's start(). Use it from collect() on.")
         return self.weights.state.model
 
     def model(self, name: str) -> Model:
-        """One of the method's `models` or `snapshots`."""
+        """Returns a model that the method declared in `models` or `snapshots`."""
         if name in self.method.snapshots:
             return self.student and self.weights.snapshots[name]
         if name not in self.method.models:
@@ -87,7 +90,10 @@ class Run:
         return self._models[name]
 
     def snapshot(self, name: str, keep: float = 0.0) -> None:
-        """Moves that snapshot to the student, or with `keep` a part of the way. A step moves it only once."""
+        """Copies the student into the snapshot `name`, at most once a step.
+
+        With `keep`, the snapshot becomes `keep` times its old weights plus `1 - keep` times the student's.
+        """
         if name not in self.method.snapshots:
             raise unknown("declared snapshot", name, self.method.snapshots)
         if (old := self.weights.snapshots[name]).version == self.student.version:
@@ -101,11 +107,11 @@ class Run:
         self.weights.snapshots[name] = self.weights.state.snapshot()
 
     def order(self, items: Sequence[T], name: str) -> Stream[T]:
-        """The items pass after pass, to be indexed from 0 up. The seed and `name` shuffle each pass."""
+        """Returns the items in endless passes, indexed from 0. The seed and `name` shuffle each pass."""
         return Stream(items, seeds.derive(self.config.seed, name), self.config.env.shuffle)
 
     def next_tasks(self, count: int) -> list[Task]:
-        """The next training tasks. A checkpoint keeps the place."""
+        """Returns the next `count` training tasks. Checkpoints store the position."""
         self.counts["tasks"] += count
         return [self._stream[at] for at in range(self.counts["tasks"] - count, self.counts["tasks"])]
 
@@ -130,7 +136,7 @@ class Run:
 
     @contextlib.contextmanager
     def sampler(self, model: Model, hinted: bool = False) -> Iterator[Sampler]:
-        """The run's sampler for such a model. It shares the weights, and lets go before any update."""
+        """Yields the run's sampler with this model's weights, which it shares and releases on exit."""
         overlap.pause()
         model, key = dataclasses.replace(model, changing=()), (model.architecture, model.folder, hinted)
         if key in self._samplers:
@@ -146,7 +152,7 @@ class Run:
             self._samplers[key].release()
 
     def demonstrate(self, tasks: Sequence[Task]) -> list[Episode]:
-        """The episodes of the environment's expert. They have no tokens yet, and only its own rewards."""
+        """Returns the expert's episodes. They have no tokens yet, and only the environment's own rewards."""
         jobs = [Job(task, group=number) for number, task in enumerate(tasks)]
         return self.envs.play(jobs, ExpertPolicy(), graded=False)
 
@@ -155,7 +161,7 @@ class Run:
         return tokenized(episode, self.chat, self.config.rollout, hint)
 
     def fitted(self, hint: str) -> str:
-        """As much of a hint as takes `teacher.max_hint_tokens`. The hint gives way, never the episode."""
+        """Returns the hint cut to `teacher.max_hint_tokens`, so that it takes no room from the episode."""
         return self.chat.fitted(hint, self.config.teacher.max_hint_tokens)
 
     def score(self, model: Model, batch: Batch, **options: Any) -> np.ndarray:
@@ -172,7 +178,7 @@ class Run:
         )
 
     def log(self, **metrics: Any) -> None:
-        """Adds numbers to this step's row."""
+        """Adds numbers to this step's row of `metrics.jsonl`."""
         row = self.row if self._later_row is None or overlap.is_beside() else self._later_row
         row |= {k: v.item() if isinstance(v, np.generic) else v for k, v in metrics.items()}
 
@@ -186,14 +192,14 @@ class Run:
             self._later_row = None
 
     def warn(self, text: str) -> None:
-        """Says it once."""
+        """Prints a warning, but only the first time that this text is given."""
         self.display.warn(text, text)
 
     def timing(self, part: str) -> contextlib.AbstractContextManager:
         return speed.meter.timing(part)
 
     def depend_on(self, lines: Iterable[str]) -> None:
-        """In `start`: names the data that the results depend on. The run will not resume on other data."""
+        """Call it in `start` with data that the results depend on. The run will not resume on other data."""
         digest = hashlib.sha256((self.data_digest or "").encode())
         for line in lines:
             digest.update(line.encode(errors="surrogatepass"))

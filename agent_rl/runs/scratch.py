@@ -23,7 +23,10 @@ _CONTEXT = 32768
 def new_model(
     texts: Iterable[str], dtype: str = "float32", *, seed: int = 0, mesh: Mesh | None = None, **shape: int
 ) -> Model:
-    """Random weights, with a tokenizer for `texts`. `shape` has any of the config's `model.scratch` keys."""
+    """Makes a model with random weights and a tokenizer trained on `texts`.
+
+    `shape` takes any of the config's `model.scratch` keys, such as `width` and `layers`.
+    """
     if dtype not in DTYPES:
         raise unknown("dtype", str(dtype), DTYPES)
     runtime.start()

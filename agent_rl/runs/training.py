@@ -32,7 +32,8 @@ def train(
 ) -> list[Row]:
     """Trains, or resumes the run in `workdir`, and returns each stage's test rows.
 
-    Whatever ends it, the last whole step is saved first. SIGTERM then raises `SystemExit(0)`.
+    After an exception or a signal, the last complete step is saved before the run stops. SIGTERM then raises
+    `SystemExit(0)`.
 
     Args:
         config: A preset's name, a config file, a ConfigDict, or a nested dict of the keys to change.
