@@ -25,7 +25,7 @@ _LATER_KEYS = (
     "eval.top_k", "eval.top_p", "eval.min_p", "model.tool_syntax",
     "grpo.dual_clip", "grpo.entropy", "grpo.invalid_penalty", "teacher.top_k", "teacher.decay",
     "teacher.probe_every", "skills.pick", "routes.imitation", "routes.capacity", "routes.teacher_sees",
-    "rollout.lag", "optimizer.moments",
+    "rollout.lag", "optimizer.moments", "sft.route_share",
 )  # fmt: skip
 """Config keys that format version 1 did not have."""
 
