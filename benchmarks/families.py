@@ -26,6 +26,7 @@ KINDS = {
 def main(out: epath.Path, kinds: list[str]) -> None:
     config = agent_rl.load_config("sokoban_tiny")
     config.update(method="grpo", steps=16)
+    config.optimizer.learning_rate = 4e-4
     config.model.dtype, config.sft.skill_share, config.eval.max_validation_tasks = "float32", 0.0, 0
     described = out / "vocabulary/model"
     if not described.exists():

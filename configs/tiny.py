@@ -13,10 +13,10 @@ def get_config() -> ConfigDict:
     config.warm_start.update(steps=200, learning_rate=3e-3)
     # A model that knows no words cannot guess what cures an error, so it is shown.
     config.sft.update(batch_size=16, error_free=False)
-    config.steps = 20
-    config.rollout.update(tasks=8, max_tokens=1024)
+    config.steps = 128
+    config.rollout.update(tasks=16, group_size=4, max_tokens=1024)
     config.grpo.step_weight = None
-    config.eval.every = 5
-    config.optimizer.update(learning_rate=2e-4, pack_tokens=1024)
+    config.eval.update(every=32, max_validation_tasks=128, max_test_tasks=128)
+    config.optimizer.update(learning_rate=5e-4, schedule="linear", pack_tokens=1024)
     config.records.checkpoint_every = 50
     return config

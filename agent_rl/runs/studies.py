@@ -58,23 +58,23 @@ def resolve(
     base = values["base"]
     if isinstance(base, str) and base not in presets.preset_files() and (path.parent / base).is_file():
         base = path.parent / base
-    overrides = [*_kept(workdir), *overrides]
-    runs = {
-        seed: {
-            name: _config(name, base, [*overrides, *_own(name, arms, workdir, seed)], seed) for name in arms
-        }
-        for seed in seeds
-    }
-    return Study(runs, baseline)
-
-
-def _kept(workdir: str) -> list[str]:
-    """A study whose runs play the first tasks of each split gives its later runs the same."""
     from agent_rl.runs.store import folder  # It imports JAX, which the command's help does without.
 
-    headers = storage.absolute(workdir).glob("*/seed_*/config.json")
-    seeds = {folder.read_config(header.parent).eval.task_seed for header in headers}
-    return ["eval.task_seed=none"] if seeds == {None} else []
+    begun = sorted(header.parent for header in storage.absolute(workdir).glob("*/seed_*/config.json"))
+    if {folder.read_config(run).eval.task_seed for run in begun} == {None}:
+        overrides = ["eval.task_seed=none", *overrides]  # Its runs play the first tasks of each split.
+    oldest = {run.parent.name: run for run in begun if folder.first_version(folder.read_header(run)) == 1}
+
+    def config(arm: str, seed: int) -> Config:
+        """Runs that have yet to begin get the values that the preset had when the study began."""
+        changes = [*overrides, *_own(arm, arms, workdir, seed)]
+        given = [change.removeprefix("--config.").partition("=")[0] for change in changes]
+        found = _config(arm, base, changes, seed)
+        for run in [oldest[arm]] if arm in oldest else oldest.values():
+            found = folder.as_begun(found, run, given)
+        return found
+
+    return Study({seed: {arm: config(arm, seed) for arm in arms} for seed in seeds}, baseline)
 
 
 def run_folder(arm: str, seed: int) -> str:

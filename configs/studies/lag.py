@@ -4,9 +4,8 @@ import agent_rl
 
 
 def get_config() -> dict:
-    base = agent_rl.load_config(
-        "sokoban_tiny", ["steps=64", "optimizer.schedule=linear", "model.dtype=float32"]
-    )
+    base = agent_rl.load_config("sokoban_tiny", ["method=grpo", "steps=64", "model.dtype=float32"])
+    base.optimizer.update(learning_rate=4e-4, schedule="linear")
     base.eval.update(every=base.steps, temperatures=(0.0,))
     base.records.update(checkpoint_every=1000, keep_checkpoints=1, keep_episodes=1)
     arms = {

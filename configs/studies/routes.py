@@ -15,7 +15,7 @@ PAPER = {"skills.solved_only": False, "skills.per_group": 4, "skills.pick": "epi
 
 
 def get_config() -> dict:
-    base = agent_rl.load_config("sokoban_tiny", ["steps=0"])
+    base = agent_rl.load_config("sokoban_tiny", ["method=grpo", "steps=0"])
     base.eval.update(every=16, temperatures=(0.0,))
     base.records.update(checkpoint_every=1000, keep_checkpoints=1, keep_episodes=1)
     arms = {

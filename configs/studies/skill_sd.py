@@ -13,7 +13,7 @@ RATES = {
 
 
 def get_config() -> dict:
-    base = agent_rl.load_config("sokoban_tiny")
+    base = agent_rl.load_config("sokoban_tiny", ["steps=32", "optimizer.learning_rate=4e-4"])
     base.method, base.skills.solved_only = "skill_sd", False  # As in the paper.
     base.eval.every = base.steps  # The last weights are tested, so that a collapse shows.
     base.records.update(checkpoint_every=1000, keep_checkpoints=1)

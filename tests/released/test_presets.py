@@ -47,6 +47,18 @@ def test_a_study_has_the_arms_that_it_had(name):
         assert arms[arm] == presets.resolve(RELEASED["defaults"] | changes)
 
 
+@pytest.mark.parametrize("name", ["tiny", "sokoban_tiny", "quickstart"])
+def test_a_studys_later_seeds_and_arms_get_the_values_that_it_began_with(name, tmp_path):
+    (tmp_path / "first").mkdir()
+    old = released_folder(tmp_path / "first/seed_0", RELEASED["presets"][name])
+    arms = {"first": {}, "second": {"grpo.kl": 0.1}, "third": {"method": "route_labels"}}
+    (file := tmp_path / "study.json").write_text(json.dumps({"base": name, "arms": arms}))
+    later = studies.resolve(str(file), str(tmp_path), [f"steps={old.steps}"]).runs[1]
+    for arm, own in arms.items():
+        changes = ["seed=1", "eval.task_seed=none", *(f"{key}={value}" for key, value in own.items())]
+        assert later[arm] == presets.resolve(old, changes)
+
+
 def test_a_run_keeps_its_id_in_weights_and_biases():
     assert wandb_id("/run", presets.resolve(RELEASED["defaults"] | RELEASED["presets"]["tiny"])) == (
         "2630a8cd75917372"

@@ -21,16 +21,22 @@ from agent_rl.runs.store.checkpoints import CheckpointId, Checkpoints
 from agent_rl.versions import RUN_VERSION
 
 LOGS = ("metrics.jsonl", "evals.jsonl")
-_RETUNED = {
+_RETUNED = (
     # quickstart
-    "rollout.tasks": (4, 8), "optimizer.learning_rate": (2e-5, 1e-5), "grpo.step_weight": (None, 20),
+    ("rollout.tasks", 4, 8), ("optimizer.learning_rate", 2e-5, 1e-5), ("grpo.step_weight", None, 20),
+    # tiny
+    ("rollout.tasks", 8, 16), ("rollout.group_size", 8, 4), ("optimizer.learning_rate", 2e-4, 5e-4),
+    ("optimizer.schedule", "constant", "linear"), ("eval.every", 5, 32),
+    ("eval.max_validation_tasks", 32, 128), ("eval.max_test_tasks", 64, 128),
+    # sokoban_tiny
+    ("method", "grpo", "route_labels"), ("optimizer.learning_rate", 4e-4, 1e-3), ("eval.every", 8, 16),
     # Those for Qwen3-4B
-    "rollout.history_turns": (None, 2), "optimizer.weight_decay": (0, 0.01), "optimizer.minibatches": (1, 16),
-    "grpo.clip_high": (None, 0.2), "grpo.dual_clip": (None, 3), "grpo.entropy": (0, 0.001),
-    "grpo.invalid_penalty": (0, 0.01), "teacher.probe_every": (0, 10), "skills.per_group": (1, 8),
-    "skills.pick": ("group", "episode"),
-}  # fmt: skip
-"""What presets had in format version 1, and what they have now."""
+    ("rollout.history_turns", None, 2), ("optimizer.weight_decay", 0, 0.01), ("optimizer.minibatches", 1, 16),
+    ("grpo.clip_high", None, 0.2), ("grpo.dual_clip", None, 3), ("grpo.entropy", 0, 0.001),
+    ("grpo.invalid_penalty", 0, 0.01), ("teacher.probe_every", 0, 10), ("skills.per_group", 1, 8),
+    ("skills.pick", "group", "episode"),
+)  # fmt: skip
+"""Each key that a preset has changed, with its value in format version 1 and its value now."""
 _PACKAGES = ("agent_rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
@@ -98,8 +104,8 @@ def as_begun(config: Config, workdir: epath.Path, given: Collection[str] = ()) -
     if not (workdir / "config.json").exists():
         return config
     pairs = steering.differences(read_config(workdir), config)
-    changes = {"eval.task_seed": (None, 0)} | (_RETUNED if first_version(read_header(workdir)) == 1 else {})
-    kept = [key for key, change in changes.items() if pairs.get(key) == change and key not in given]
+    changes = [("eval.task_seed", None, 0), *(_RETUNED if first_version(read_header(workdir)) == 1 else ())]
+    kept = [key for key, old, new in changes if pairs.get(key) == (old, new) and key not in given]
     return presets.resolve(config, [f"{key}={pairs[key][0]}" for key in kept])
 
 
