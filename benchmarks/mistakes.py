@@ -20,12 +20,7 @@ from agent_rl.data.runs import StoredRun
 SEEDS = (0, 1, 2)
 SEARCHED, PER_STEP = 256, 64
 SETTINGS = ["warm_start.steps=0", "eval.temperatures=0", "eval.max_test_tasks=256"]
-SETTINGS += [
-    "rollout.tasks=8",
-    "rollout.group_size=8",
-    "optimizer.learning_rate=2e-4",
-    "optimizer.schedule=constant",
-]
+SETTINGS += ["rollout.tasks=8", "rollout.group_size=8"]
 
 
 def find_mistakes(start: str, workdir: pathlib.Path) -> pathlib.Path:

@@ -7,7 +7,7 @@ import agent_rl
 
 def get_config() -> ConfigDict:
     config = agent_rl.default_config()
-    config.method = "grpo"  # No teacher beat it in the studies. The keys for skills serve `method=skill_sd`.
+    config.method = "grpo"  # The keys for skills below serve `method=skill_sd`.
     config.steps = 16
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", remat="products")
     config.env.name = "desk"

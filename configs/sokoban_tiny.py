@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     # For the methods with a teacher: the model then follows a hint well, and plays badly without one.
     config.sft.skill_share = 0.8
     config.method = "route_labels"
-    config.optimizer.update(learning_rate=1e-3, schedule="constant", warmup_steps=6)
+    config.optimizer.update(learning_rate=1e-3, warmup_steps=6)
     config.skills.update(per="task", solved_only=True)
     config.eval.every = 16
     return config

@@ -17,6 +17,6 @@ def get_config() -> ConfigDict:
     config.rollout.update(tasks=16, group_size=4, max_tokens=1024)
     config.grpo.step_weight = None
     config.eval.update(every=32, max_validation_tasks=128, max_test_tasks=128)
-    config.optimizer.update(learning_rate=5e-4, schedule="linear", pack_tokens=1024)
+    config.optimizer.update(learning_rate=2e-4, pack_tokens=1024)
     config.records.checkpoint_every = 50
     return config

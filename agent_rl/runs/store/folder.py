@@ -25,8 +25,7 @@ _RETUNED = (
     # quickstart
     ("rollout.tasks", 4, 8), ("optimizer.learning_rate", 2e-5, 1e-5), ("grpo.step_weight", None, 20),
     # tiny
-    ("rollout.tasks", 8, 16), ("rollout.group_size", 8, 4), ("optimizer.learning_rate", 2e-4, 5e-4),
-    ("optimizer.schedule", "constant", "linear"), ("eval.every", 5, 32),
+    ("rollout.tasks", 8, 16), ("rollout.group_size", 8, 4), ("eval.every", 5, 32),
     ("eval.max_validation_tasks", 32, 128), ("eval.max_test_tasks", 64, 128),
     # sokoban_tiny
     ("method", "grpo", "route_labels"), ("optimizer.learning_rate", 4e-4, 1e-3), ("eval.every", 8, 16),
