@@ -161,6 +161,19 @@ def test_a_chooser_that_goes_by_position_shows_in_the_reorder_figure_and_is_gate
     assert [(point["success"], point["executor_calls"]) for point in fickle["gate_curve"]] == [(0, 0), (1, 3)]
 
 
+def test_a_test_scores_each_question_once_however_many_thresholds_replay_it():
+    asked = []
+
+    def score(decisions):
+        asked.extend((d.state, d.question, *d.options) for d in decisions)
+        return [-np.arange(len(d.options), dtype=float) for d in decisions]
+
+    with rigged(decision__gate_sweep=[0, 0.1, 1], rollout__max_turns=4) as rig:
+        (row,), _ = Examination(rig).chooser(score, Calibration(), "test", [0.0], sweep=True)
+    assert len(asked) == len(set(asked)) > 0
+    assert len(row["gate_curve"]) == 3
+
+
 def test_without_an_answer_key_an_endpoint_executes_and_labels():
     pytest.importorskip("openai")
 

@@ -31,6 +31,19 @@ def _scored(score: Score, decisions: Sequence[Decision]) -> list[tuple[Decision,
     return [(d, logits) for d, logits in zip(decisions, score(decisions), strict=True) if logits is not None]
 
 
+def _remembering(score: Score) -> Score:
+    """Scores a question once. The bank, the episodes and each threshold's replay mostly ask the same ones."""
+    known: dict[tuple[str, ...], np.ndarray | None] = {}
+
+    def remembered(decisions: Sequence[Decision]) -> list[np.ndarray | None]:
+        keys = [(d.state, d.question, *d.options) for d in decisions]
+        if new := {key: d for key, d in zip(keys, decisions, strict=True) if key not in known}:
+            known.update(zip(new, score(list(new.values())), strict=True))
+        return [known[key] for key in keys]
+
+    return remembered
+
+
 class Examination:
     """A split's question bank is the decisions of the executor's episodes there, so no chooser changes it."""
 
@@ -73,7 +86,7 @@ class Examination:
     def chooser(
         self, score: Score, calibration: Calibration, split: str, temperatures: Sequence[float], sweep: bool
     ) -> Result:
-        envs, config = self._rollout.envs, self._rollout.config
+        envs, config, score = self._rollout.envs, self._rollout.config, _remembering(score)
         jobs = evaluation_jobs(envs.tasks[split], temperatures, config)
         rows, played = summarized(envs, jobs, self._rollout.play(jobs, Cast(score, calibration)))
         shared = {"fitted_temperature": calibration.temperature, "threshold": calibration.threshold}
