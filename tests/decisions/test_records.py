@@ -136,14 +136,17 @@ def test_an_endpoints_letters_become_probabilities():
         lambda _: with_logprobs({"A": 0.3, " A": 0.3, "B": 0.2, "The": 0.2}), [*"xyz"]
     )
     assert special.softmax(logits) == pytest.approx([0.75, 0.25, 0], abs=1e-6)
-    assert request["messages"][0]["content"].endswith("User: Hi.\nWhich? x=A y=B z=C")
+    assert request["messages"][0]["content"] == (
+        "User: Hi.\n\nWhat should the agent do next? Which?\nA. x\nB. y\nC. z\n"
+        "Answer with the letter of the best option."
+    )
     assert (request["logprobs"], request["top_logprobs"]) == (True, 20)
     assert taught(lambda _: with_logprobs({"The": 1}), [*"xy"])[0] is None
 
 
 def test_an_endpoint_grades_more_options_than_it_lists():
     def answer(request):
-        pairs = [word.split("=") for word in request["messages"][0]["content"].split() if "=" in word]
+        pairs = [line.split(". ")[::-1] for line in request["messages"][0]["content"].splitlines()[3:-1]]
         return with_logprobs({letter: int(n) / sum(int(n) for n, _ in pairs) for n, letter in pairs})
 
     logits, _ = taught(answer, list(map(str, range(1, 61))))

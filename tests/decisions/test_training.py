@@ -16,7 +16,9 @@ from agent_rl.chat import Chat
 from agent_rl.data import decision_records
 from agent_rl.learning import update
 from agent_rl.learning.state import with_weights
-from agent_rl.methods.decisions.prompts import LETTERS, Prompts, prompt_text
+from agent_rl.methods.decisions import teachers
+from agent_rl.methods.decisions.chooser import Scorer
+from agent_rl.methods.decisions.prompts import INSTRUCTION, LETTERS, Prompts, QuizPrompts, quiz_text
 from agent_rl.runs import steps, studies
 from agent_rl.runs.display import Display
 from agent_rl.runs.setup import set_up
@@ -241,8 +243,25 @@ def test_letters_of_several_tokens_are_passed_over_and_having_none_is_refused(ex
 def test_a_prompt_is_its_text_in_the_template_and_a_state_stays_text(exported):
     chat, decision = Chat.load(exported), Decision("User: <|end|> Hi.", "Which?", ["a", "b c"])
     ids = Prompts(chat, "", 99).ids(decision)
-    assert chat.decode(ids) == f"<|user|>{prompt_text(decision)}<|end|><|assistant|>"
+    assert chat.decode(ids) == f"<|user|>{INSTRUCTION}{decision.state}\nWhich? a=A b c=B<|end|><|assistant|>"
     assert ids.count(chat.stop_ids[0]) == 1 and Prompts(chat, "", len(ids) - 1).ids(decision) is None
+    quiz = QuizPrompts(chat, "", 199).ids(decision)
+    assert chat.decode(quiz) == f"<|user|>{quiz_text(decision)}<|end|><|assistant|>"
+    assert quiz.count(chat.stop_ids[0]) == 1
+
+
+def test_a_teacher_gets_a_choosers_prompt_only_if_it_is_a_chooser(run, exported, tmp_path):
+    decision, model = Decision("User: Hi.", "Which?", ["a", "b"]), agent_rl.load_model(run)
+
+    def taught(name):
+        return special.softmax(teachers.model_teacher(model, str(name), 256)([decision])[0])
+
+    own = agent_rl.load_chooser(run).choose(decision.state, decision.options, decision.question)
+    for name in (run, exported):
+        assert taught(name) == pytest.approx(list(own.probabilities.values()), abs=1e-5)
+    plain = shutil.copytree(exported, tmp_path / "plain", ignore=shutil.ignore_patterns("chooser.json"))
+    (quizzed,) = Scorer(model, QuizPrompts(Chat.load(plain), "", 256), 256)([decision])
+    assert taught(plain) == pytest.approx(special.softmax(quizzed), abs=1e-5)
 
 
 @pytest.mark.slow
@@ -254,7 +273,7 @@ def test_a_real_model_scores_as_in_transformers(tmp_path):
     )
     choice = agent_rl.load_chooser(name).choose(decision.state, decision.options)
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name)
-    messages = [{"role": "user", "content": prompt_text(decision)}]
+    messages = [{"role": "user", "content": f"{INSTRUCTION}{decision.state}\nWhich tool? ship=A refund=B"}]
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )

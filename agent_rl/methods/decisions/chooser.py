@@ -130,6 +130,13 @@ def load_chooser(
     return Chooser(model, str(name_or_folder), stored_calibration(name_or_folder, step) or Calibration())
 
 
+def is_chooser(name_or_folder: epath.PathLike) -> bool:
+    """Whether a decision method trained this run or export."""
+    if folder.is_run(path := storage.absolute(name_or_folder)):
+        return folder.read_config(path).decides
+    return (models.description(name_or_folder) / CALIBRATION_FILE).exists()
+
+
 def stored_calibration(name_or_folder: epath.PathLike, step: str | int = "best") -> Calibration | None:
     path = storage.absolute(name_or_folder)
     if folder.is_run(path):

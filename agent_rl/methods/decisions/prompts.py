@@ -1,4 +1,4 @@
-"""A decision as a prompt: the state, the question, and each option followed by its letter."""
+"""A decision as a prompt: the state, the question, and each option with its letter."""
 
 import functools
 import json
@@ -25,10 +25,12 @@ def _parts(decision: Decision) -> list[str]:
     return [INSTRUCTION, decision.state, f"\n{decision.question}", *map(option_text, decision.options)]
 
 
-def prompt_text(decision: Decision) -> str:
-    """The user's message, for a model whose tokenizer is not at hand."""
-    parts = _parts(decision)
-    return "".join([*parts[:3], *(text + letter for text, letter in zip(parts[3:], LETTERS, strict=False))])
+def quiz_text(decision: Decision, letters: str = LETTERS) -> str:
+    """The usual multiple-choice layout, for a teacher that was not trained on a chooser's prompts."""
+    options = (o if o.isprintable() else json.dumps(o, ensure_ascii=False) for o in decision.options)
+    lines = "".join(f"{letter}. {option}\n" for letter, option in zip(letters, options, strict=False))
+    question = f"What should the agent do next? {decision.question}"
+    return f"{decision.state}\n\n{question}\n{lines}Answer with the letter of the best option."
 
 
 def vocabulary_texts(decisions: Iterable[Decision]) -> Iterator[str]:
@@ -46,9 +48,8 @@ class Prompts:
         self.max_tokens = max_tokens
         self._encode = functools.lru_cache(_CACHED_TEXTS)(chat.encode_text)
         encoded = {letter: chat.encode_text(letter) for letter in LETTERS}
-        self.letters = [
-            ids[0] for letter, ids in encoded.items() if len(ids) == 1 and chat.decode(ids) == letter
-        ]
+        self._names = "".join(c for c, ids in encoded.items() if len(ids) == 1 and chat.decode(ids) == c)
+        self.letters = [encoded[letter][0] for letter in self._names]
         """The letters that are one token each. A knockout makes up for any others."""
         if len(self.letters) < 2:
             raise UsageError(
@@ -61,8 +62,19 @@ class Prompts:
 
     def ids(self, decision: Decision) -> list[int] | None:
         """None if the prompt is too long. There must be a letter for each option."""
+        ids = [*self._head, *self._message(decision), *self._tail]
+        return ids if len(ids) <= self.max_tokens else None
+
+    def _message(self, decision: Decision) -> list[int]:
         instruction, state, question, *options = map(self._encode, _parts(decision))
-        ids = [*self._head, *instruction, *state, *question]
+        ids = [*instruction, *state, *question]
         for option, letter in zip(options, self.letters[: len(options)], strict=True):
             ids += [*option, letter]
-        return [*ids, *self._tail] if len(ids) + len(self._tail) <= self.max_tokens else None
+        return ids
+
+
+class QuizPrompts(Prompts):
+    """The same for `quiz_text`."""
+
+    def _message(self, decision: Decision) -> list[int]:
+        return self._encode(quiz_text(decision, self._names))

@@ -16,7 +16,6 @@ from agent_rl.errors import UsageError
 from agent_rl.methods.decisions import chooser_policy, teachers
 from agent_rl.methods.decisions.answer_key import AnswerKey
 from agent_rl.methods.decisions.calibration import Calibration
-from agent_rl.methods.decisions.chooser import Chooser, stored_calibration
 from agent_rl.methods.decisions.chooser_policy import Cast, ChooserPolicy
 from agent_rl.methods.decisions.knockout import Score
 from agent_rl.methods.decisions.menu import Menu
@@ -165,9 +164,7 @@ class DecisionRollout:
             return teachers.endpoint_teacher(self._endpoint(name))
         if name.endswith(_RECORDS):
             return teachers.file_teacher(name)
-        chooser = Chooser(self._load(OPTION_TEACHER), name, stored_calibration(name) or Calibration())
-        temperature = chooser.calibration.temperature
-        return lambda decisions: [x if x is None else x / temperature for x in chooser.score(decisions)]
+        return teachers.model_teacher(self._load(OPTION_TEACHER), name, self.config.optimizer.pack_tokens)
 
     def _endpoint(self, name: str) -> Endpoint:
         config = self.config.endpoint

@@ -1,15 +1,19 @@
-"""Option probabilities from an endpoint or a file, and the target that they are mixed into."""
+"""Option probabilities from a model, an endpoint or a file, and the target that they are mixed into."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from agent_rl.chat import Chat
 from agent_rl.data import decision_records
 from agent_rl.episode import Decision
 from agent_rl.errors import UsageError
+from agent_rl.methods.decisions.calibration import Calibration
+from agent_rl.methods.decisions.chooser import Scorer, is_chooser, stored_calibration
 from agent_rl.methods.decisions.knockout import Score, knockout
-from agent_rl.methods.decisions.prompts import LETTERS, prompt_text
+from agent_rl.methods.decisions.prompts import LETTERS, Prompts, QuizPrompts, quiz_text
+from agent_rl.model import Model
 from agent_rl.rollout.endpoint import ContextFull, Endpoint, EndpointError
 
 TOP_LOGPROBS = 20
@@ -23,6 +27,15 @@ def mixed_target(decision: Decision, gold_weight: float) -> np.ndarray:
     if not teacher @ onehot >= teacher.max() > 0:
         return onehot
     return gold_weight * onehot + (1 - gold_weight) * teacher / teacher.sum()
+
+
+def model_teacher(model: Model, name: str, pack_tokens: int) -> Score:
+    """A chooser is asked as it was trained. Other models tend to answer such a prompt with `A`."""
+    layout = Prompts if is_chooser(name) else QuizPrompts
+    prompts = layout(Chat.load(model.folder, thinking=False), name, model.architecture.context)
+    score = Scorer(model, prompts, pack_tokens)
+    temperature = (stored_calibration(name) or Calibration()).temperature
+    return lambda decisions: [x if x is None else x / temperature for x in score(decisions)]
 
 
 def file_teacher(name: str) -> Score:
@@ -48,7 +61,7 @@ def endpoint_teacher(endpoint: Endpoint) -> Score:
     """Reads the log-probabilities of the reply's first token."""
 
     def score(decisions: Sequence[Decision]) -> list[np.ndarray | None]:
-        prompts = ([{"role": "user", "content": prompt_text(decision)}] for decision in decisions)
+        prompts = ([{"role": "user", "content": quiz_text(decision)}] for decision in decisions)
         replies = [
             endpoint.submit(p, max_tokens=1, temperature=1.0, top_logprobs=TOP_LOGPROBS) for p in prompts
         ]
