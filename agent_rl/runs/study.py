@@ -30,6 +30,10 @@ from agent_rl.runs.studies import Study, run_folder
 from agent_rl.runs.training import train
 
 SHARED = ".shared"
+_SUPERVISED_DECISION_KEYS = (
+    *("collect", "states", "rounds", "round_steps", "collect_temperature", "mistakes", "replay_rate"),
+    *("teacher", "gold_weight", "brier_weight", "batch_size", "shuffle_steps"),
+)
 
 
 def run_study(study: Study, workdir: epath.PathLike) -> None:
@@ -78,11 +82,14 @@ def _begin(config: Config, path: epath.Path, workdir: epath.Path, display: Displ
 def _shared_stages(config: Config) -> dict[str, Config]:
     """A pretrained model's test is the same whatever follows it. A new model's vocabulary is not."""
     common = shared_config(config)
-    if config.decides or config.model.name == SCRATCH or not config.warm_start.steps:
+    if config.model.name == SCRATCH or not config.warm_start.steps:
         return {"before the method": common}
-    cold = dataclasses.replace(
-        config, method="grpo", warm_start=dataclasses.replace(config.warm_start, steps=0)
-    )
+    cold = dataclasses.replace(config, warm_start=dataclasses.replace(config.warm_start, steps=0))
+    if config.decides:
+        unused = {key: getattr(Config().decision, key) for key in _SUPERVISED_DECISION_KEYS}
+        cold = dataclasses.replace(cold, decision=dataclasses.replace(config.decision, **unused))
+    else:
+        cold = dataclasses.replace(cold, method="grpo")
     return {"the base model": shared_config(cold), "before the method": common}
 
 

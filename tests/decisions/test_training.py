@@ -323,9 +323,11 @@ def test_the_study_tabulates_costs_and_its_rl_arm_equals_a_run_on_its_own(tmp_pa
     (study := tmp_path / "study.py").write_text(f"get_config = lambda: {values!r}")
     table = command(capsys, "compare", f"--config={study}", f"--workdir={tmp_path}/all", "--config.steps=0")
     assert "Executor calls" in table and "Irreversible errors" in table
+    assert table.count("Testing the base model") == 2  # The start's, and one for all that continue from it.
     run = tmp_path / "alone"
     agent_rl.train(small.config(**SETTINGS, model__name=f"{tmp_path}/all/start/seed_0"), run)
     assert np.array_equal(weights(tmp_path / "all/visited_rl/seed_0"), weights(run))
+    assert small.rows(tmp_path / "all/visited_rl/seed_0", "evals.jsonl") == small.rows(run, "evals.jsonl")
     arms = ("demonstrations", "visited", "visited_mixed")
     clean, visited, mixed = (small.rows(tmp_path / f"all/{arm}/seed_0")[-1] for arm in arms)
     assert (
