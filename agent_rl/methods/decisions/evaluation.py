@@ -87,10 +87,11 @@ class Examination:
         self, score: Score, calibration: Calibration, split: str, temperatures: Sequence[float], sweep: bool
     ) -> Result:
         envs, config, score = self._rollout.envs, self._rollout.config, _remembering(score)
+        shared = {"fitted_temperature": calibration.temperature, "threshold": calibration.threshold}
+        # The bank comes first: asked together, an episode's questions share their prefixes.
+        shared |= self._on_bank(score, calibration, split) | self._labels()
         jobs = evaluation_jobs(envs.tasks[split], temperatures, config)
         rows, played = summarized(envs, jobs, self._rollout.play(jobs, Cast(score, calibration)))
-        shared = {"fitted_temperature": calibration.temperature, "threshold": calibration.threshold}
-        shared |= self._on_bank(score, calibration, split) | self._labels()
         for row in rows:
             row |= shared | self._on_visited(decisions_of([e for t, e in played if t == row["temperature"]]))
         if sweep:
