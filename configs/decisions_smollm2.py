@@ -8,13 +8,13 @@ import agent_rl
 def get_config() -> ConfigDict:
     config = agent_rl.default_config()
     config.method = "decision_grpo"
-    config.steps = 6
+    config.steps = 0  # Steps of RL. Six of them made the validation worse.
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=32, remat="none")
     config.env.name = "desk"
     # The desk reads no final text, so finishing needs no executor.
     config.decision.update(executor="scripted", error_rate=0.02, finish_reply="Done.", call_price=0.001)
     config.decision.update(states=512, rounds=3, round_steps=32, batch_size=16, replay_rate=0.2)
-    # A gate that is fitted on familiar wordings opens too far for new ones.
+    # The threshold is set and not fitted, because the validation tasks have no new wordings.
     config.decision.update(threshold=0.9, gate_sweep=(0.0, 0.8, 0.95, 0.99))
     config.warm_start.update(steps=96, learning_rate=1e-3)
     config.rollout.update(tasks=4, group_size=8, max_turns=8, max_tokens=512, concurrency=32)

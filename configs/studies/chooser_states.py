@@ -13,7 +13,7 @@ def get_config() -> dict:
     base.env.test_tasks = "split:shifted"
     base.decision.update(threshold=0.0, gate_sweep=(0.9,))
     base.decision.update(states=256, rounds=2, round_steps=1)
-    base.steps, base.warm_start.steps = 0, 32
+    base.warm_start.steps = 32
     base.eval.max_test_tasks = 96
 
     start = {"decision": {"collect": "demonstrations", "states": 768, "rounds": 1}, "warm_start.steps": 48}
