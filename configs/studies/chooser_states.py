@@ -17,7 +17,7 @@ def get_config() -> dict:
     base.eval.max_test_tasks = 96
 
     start = {"decision": {"collect": "demonstrations", "states": 768, "rounds": 1}, "warm_start.steps": 48}
-    # Only the untrained model is less sure than this, and alone it would wander through its test for minutes.
+    # The untrained model would wander through its test for minutes. A trained one is rarely this unsure.
     start["decision.threshold"] = 0.25
     visited = {"model.name": "@start", "decision.mistakes": ["@start"]}
     return {
