@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from agent_rl.learning import packing, scoring
 from agent_rl.learning.speed import meter
-from agent_rl.model import Architecture, Model, Variables, capped, output_embedding
+from agent_rl.model import Architecture, Model, Variables, capped, model_jit, output_embedding
 from agent_rl.model.rounding import nearest
 from agent_rl.model.sharding import look_up
 from agent_rl.model.trees import tree_forward
@@ -64,7 +64,7 @@ def pack_option_logprobs(
     return jax.nn.log_softmax(logits, where=jnp.arange(letters.shape[1]) < counts[..., None])
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype"))
+@functools.partial(model_jit, static_argnames=("arch", "dtype"))
 def score_pack(
     variables: Variables, inputs: tuple, temperature: Array, *, arch: Architecture, dtype: str
 ) -> Float[Array, "rows entries letters"]:

@@ -18,7 +18,7 @@ from agent_rl.learning.packing import Pack
 from agent_rl.learning.scoring import entry_logprobs
 from agent_rl.learning.state import training_layout
 from agent_rl.losses import PerToken, Tokens
-from agent_rl.model import Architecture, Variables, output_embedding
+from agent_rl.model import Architecture, Variables, model_jit, output_embedding
 from agent_rl.model.trees import tree_forward
 
 Loss = Callable[[Tokens], PerToken]
@@ -52,7 +52,7 @@ def signals_like(values: Any, mask: Any, extra: tuple[str, ...]) -> Tokens:
     return Tokens(None, *[values] * 3, mask, *[values] * 3, dict.fromkeys(extra, values))  # type: ignore
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype", "remat"), donate_argnames="gradient")
+@functools.partial(model_jit, static_argnames=("arch", "dtype", "remat"), donate_argnames="gradient")
 def accumulate(
     gradient: Variables,
     trainable: Variables,

@@ -15,7 +15,7 @@ from agent_rl.errors import UsageError
 from agent_rl.learning import overlap, packing
 from agent_rl.learning.logits import target_logprobs
 from agent_rl.learning.speed import meter
-from agent_rl.model import BATCH, Architecture, Model, Variables, output_embedding
+from agent_rl.model import BATCH, Architecture, Model, Variables, model_jit, output_embedding
 from agent_rl.model.trees import tree_forward
 
 _SMALLEST_PACK = 256
@@ -34,7 +34,7 @@ def entry_logprobs(
     return jnp.take_along_axis(unique, pack.entries, axis=1)
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype", "keep"))
+@functools.partial(model_jit, static_argnames=("arch", "dtype", "keep"))
 def score_pack(
     variables: Variables,
     pack: packing.Pack,

@@ -7,7 +7,7 @@ from agent_rl.model.hub import locate, read_architecture
 from agent_rl.model.layer import Attend
 from agent_rl.model.loading import load_params
 from agent_rl.model.pretrained import DTYPES, Model, load_pretrained
-from agent_rl.model.products import default_dtype, few_rows_product, matmul, product, storage_dtype
+from agent_rl.model.products import default_dtype, few_rows_product, matmul, model_jit, product, storage_dtype
 from agent_rl.model.settings import NO_WINDOW
 from agent_rl.model.sharding import BATCH, check_mesh, device_kind, make_mesh, on_cpu, shardings
 from agent_rl.model.softmax import RunningSoftmax
@@ -38,6 +38,7 @@ __all__ = [
     "locate",
     "make_mesh",
     "matmul",
+    "model_jit",
     "on_cpu",
     "output_embedding",
     "product",

@@ -11,6 +11,15 @@ from jaxtyping import Array, Float
 
 from agent_rl.model.sharding import on_cpu
 
+model_jit = functools.partial(
+    jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+)
+"""`jax.jit` for a program that runs the model. On a GPU, it leaves every product to cuBLAS.
+
+cuBLAS reads a layer's matrix in its stack, where XLA's own kernels and its merged products need a copy. That
+copy took a quarter of a decode step. `XLA_FLAGS` would come too late in a process that has already used JAX.
+"""
+
 
 def default_dtype() -> str:
     """bfloat16 where the hardware has instructions for it. Elsewhere it is slower than float32."""

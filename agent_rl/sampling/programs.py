@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from agent_rl.model import Architecture, capped, few_rows_product, forward, output_embedding
+from agent_rl.model import Architecture, capped, few_rows_product, forward, model_jit, output_embedding
 from agent_rl.sampling.cache import Cache, paged_attention
 from agent_rl.sampling.draws import choose
 from agent_rl.sampling.kernels.common import Kernel
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
     """None unless some row has any, so that the usual program does not pay for them."""
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype", "kernel"), donate_argnames="cache")
+@functools.partial(model_jit, static_argnames=("arch", "dtype", "kernel"), donate_argnames="cache")
 def prefill(
     variables: Any,
     cache: Cache,
@@ -68,7 +68,9 @@ def prefill(
     ]
 
 
-@functools.partial(jax.jit, static_argnames=("arch", "dtype", "stop_ids", "kernel"), donate_argnames="cache")
+@functools.partial(
+    model_jit, static_argnames=("arch", "dtype", "stop_ids", "kernel"), donate_argnames="cache"
+)
 def decode(
     variables: Any,
     cache: Cache,
