@@ -23,7 +23,7 @@ def main(port, index, folder, out):
         address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
     )
     mesh = make_mesh(1, 2, 2)
-    tensors._BLOCK_BYTES = 2**16
+    tensors._READ_BYTES = 2**16
     load_pretrained(folder, mesh=mesh)  # So that imports are not counted below.
     tracemalloc.start()
     model = load_pretrained(folder, mesh=mesh)

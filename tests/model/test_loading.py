@@ -68,7 +68,8 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, copy_of, checkpoint_
 @pytest.mark.parametrize("sizes", [(2, 2, 2), (1, 8, 1)])
 def test_a_mesh_gets_the_same_weights_from_small_reads(family, sizes, checkpoint_of, monkeypatch):
     whole = load_pretrained(checkpoint_of(family))
-    monkeypatch.setattr(tensors, "_BLOCK_BYTES", 700)
+    monkeypatch.setattr(tensors, "_READ_BYTES", 700)
+    monkeypatch.setattr(tensors, "_BLOCK_ROWS", 2)
     model = load_pretrained(checkpoint_of(family), mesh=make_mesh(*sizes))
     assert_same_weights(model, whole)
     params = model.variables["params"]
