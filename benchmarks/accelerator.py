@@ -1,6 +1,6 @@
 """Checks a new GPU or TPU, and times prefill, decoding and the update on one of its devices.
 
-python -m benchmarks.accelerator [--small] [--minutes=8] [--out=FILE]
+python -m benchmarks.accelerator [--models NAME ...] [--minutes=8] [--out=FILE]
 
 The weights are random, so nothing is downloaded. The exit status is 1 if a check or a measurement fails.
 """
@@ -57,17 +57,24 @@ class Size(NamedTuple):
     episodes: int = 32
     """The most that decode together."""
     reply: int = 256
+    settings: dict[str, Any] = {"model_type": "qwen3", "head_dim": 128}
+    """The rest of its `config.json`. What is missing takes the family's default."""
 
 
-FULL = {"Qwen3-0.6B": Size((28, 1024, 3072, 16, 8)), "Qwen3-4B": Size((36, 2560, 9728, 32, 8), lora_rank=32)}
-SMALL = {"small": Size((2, 64, 128, 2, 1), vocabulary=1024, row=512, episodes=4, reply=8)}
+_HYBRID = {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_value_heads": 32}
+FULL = {
+    "Qwen3-0.6B": Size((28, 1024, 3072, 16, 8)),
+    "Qwen3-4B": Size((36, 2560, 9728, 32, 8), lora_rank=32),
+    "Qwen3.5-4B": Size((32, 2560, 9216, 16, 4), 32, 248_320, 8192, settings=_HYBRID),
+}
+SIZES = FULL | {"small": Size((2, 64, 128, 2, 1), vocabulary=1024, row=512, episodes=4, reply=8)}
 
 
 def random_model(size: Size, folder: pathlib.Path) -> Model:
     """It is drawn in bfloat16, since float32 weights of the larger shape would not fit a small chip."""
     folder.mkdir(exist_ok=True)
     train_tokenizer(["Push each box onto a target."], 512, folder)
-    settings = dict(zip(_KEYS, size.shape, strict=True)) | {"model_type": "qwen3", "head_dim": 128}
+    settings = dict(zip(_KEYS, size.shape, strict=True)) | size.settings
     settings |= {
         "vocab_size": size.vocabulary,
         "tie_word_embeddings": True,
@@ -117,6 +124,7 @@ def checking(size: Size, folder: pathlib.Path) -> Iterator[tuple[str, Figures]]:
     settings = {"model.name": folder / "model", "model.dtype": DTYPE, "method": "grpo", "mesh.tensor": 1}
     settings |= {"rollout.max_tokens": max(size.row, 2048), "rollout.max_reply_tokens": min(size.reply, 64)}
     settings |= {"optimizer.pack_tokens": size.row, "rollout.concurrency": 4}
+    settings |= {"model.lora_rank": size.lora_rank}
     verdicts = []
     check(
         presets.resolve("sokoban_qwen3_4b", [f"{k}={v}" for k, v in settings.items()]), None, verdicts.append
@@ -192,16 +200,18 @@ def in_words(figures: Figures) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="a size that a CPU can run")
+    parser.add_argument(
+        "--models", nargs="+", choices=SIZES, default=FULL, help="the first is checked; a CPU can run small"
+    )
     parser.add_argument("--minutes", type=float, default=8, help="after which it begins no further part")
     parser.add_argument("--out", type=pathlib.Path, default="build/bench/accelerator.json")
     flags, start = parser.parse_args(), time.monotonic()
     runtime.start()
-    if jax.default_backend() == "cpu" and not flags.small:
-        parser.error("JAX finds no GPU or TPU. Install the cuda, cuda13 or tpu extra, or give --small")
+    if jax.default_backend() == "cpu" and flags.models != ["small"]:
+        parser.error("JAX finds no GPU or TPU. Install the cuda, cuda13 or tpu extra, or give --models small")
     if jax.process_count() > 1:
         parser.error("it runs on one host. Unset AGENT_RL_COORDINATOR")
-    sizes, results = SMALL if flags.small else FULL, {}
+    sizes, results = {name: SIZES[name] for name in flags.models}, {}
     report = {"device": jax.local_devices()[0].device_kind, "devices": jax.device_count(), "peak": peaks()}
     report["versions"] = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")}
     print(f"{report['device']}, against its {report['peak']['source']} peak rates", flush=True)

@@ -63,7 +63,7 @@ def test_the_real_loop_plays_exactly_the_workloads_tokens():
 
 @pytest.mark.slow
 def test_the_accelerators_benchmark_runs_at_a_small_size(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.accelerator", "--small", f"--out={tmp_path / 'out.json'}"]
+    command = [sys.executable, "-m", "benchmarks.accelerator", "--models=small", f"--out={tmp_path}/out.json"]
     done = subprocess.run(
         ["env", "JAX_NUM_CPU_DEVICES=1", *command], cwd=ROOT, capture_output=True, text=True
     )
