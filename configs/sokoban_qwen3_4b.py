@@ -1,4 +1,4 @@
-"""Skill-SD on Sokoban with Qwen3-4B, for a TPU slice or a GPU node. It has been compiled, and not run.
+"""Skill-SD on Sokoban with Qwen3-4B, for a TPU slice or GPUs. It has run only with random weights.
 
 "Published" values are from arXiv 2604.10674. "Published for ALFWorld" ones are from its released recipe for
 that benchmark; what it used for this one is not known. "Ours" are our choices, as is every key not set here.

@@ -1,4 +1,4 @@
-"""GRPO on Sokoban with Qwen3.5-4B and LoRA, for one H100. It has been planned, and not run."""
+"""GRPO on Sokoban with Qwen3.5-4B and LoRA, for one H100. Its model has run only with random weights."""
 
 from ml_collections import ConfigDict
 

@@ -6,12 +6,14 @@ import inspect
 import operator
 import pathlib
 import re
+import shlex
 
 import pytest
 from absl import flags as absl_flags
 
 import agent_rl
-from agent_rl.commands import COMMANDS
+from agent_rl import presets
+from agent_rl.commands import COMMANDS, _split_overrides
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -59,6 +61,19 @@ def test_the_commands_page_has_every_flag_and_no_other(name):
     text = re.sub(rf"agent-rl (?!{name}).*", "", text)  # An example may go on with another command.
     assert set(re.findall(r"--([a-z][\w-]*)(?![\w.-]*\.\w)", text)) == set(flags)
     assert not any("_" in flag for flag in flags)
+
+
+def commands_with_a_preset():
+    blocks = (re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES)
+    text = "".join(sum(blocks, [])).replace("\\\n", "")
+    return re.findall(r"^agent-rl (?!compare)(\w+ .*--config=\w+(?: .*)?)$", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", commands_with_a_preset())
+def test_every_example_of_a_command_has_a_valid_config(command):
+    words, overrides = _split_overrides(shlex.split(command, comments=True))
+    (name,) = (word.removeprefix("--config=") for word in words if word.startswith("--config="))
+    assert presets.resolve(name, overrides).method
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

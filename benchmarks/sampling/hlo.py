@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.DOTALL | re.MULTILINE)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z\-]*)\((.*?)\)(,.*)?$", re.MULTILINE)
-_ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\[([\d,]*)\]")
+_ARRAY = re.compile(r"\b(?!s8\[)(pred|[a-z]+\d+)\[([\d,]*)\]")
+"""The only arrays of bytes are cuBLAS's workspaces, which a product hardly touches."""
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "fusion-done", "copy-done"}
 _READS_A_PART, _WRITES_A_PART = (
     {"dynamic-slice", "slice", "gather"},

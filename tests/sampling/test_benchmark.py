@@ -30,6 +30,7 @@ HLO = """
   %keys = bf16[2]{0} get-tuple-element(%state), index=4
   %q = f32[10]{0} fusion(%weights, %i), kind=kLoop, calls=%sliced
   %after = bf16[500]{0} fusion(%cache, %slots, %keys), kind=kInput, calls=%written
+  %product = (f32[10]{0}, s8[4096]{0}) custom-call(%q), custom_call_target="__cublas$lt$matmul"
   ROOT %out = (f32[10]{0}, /*index=1*/f32[1]{0}) custom-call(%q, %after), custom_call_target="mosaic_gpu_v2"
 }
 
@@ -49,8 +50,8 @@ ENTRY %main (x: s32[]) -> s32[] {
 
 
 def test_the_hlo_is_counted_by_what_each_kernel_touches():
-    layer = (200 + 4 + 40) + (8 + 4 + 4) + (40 + 44)
-    assert hlo.Program(HLO, 1000).cost == {"kernels": 10, "bytes": 3 * layer + 2, "loop_tests": 1}
+    layer = (200 + 4 + 40) + (8 + 4 + 4) + (40 + 40) + (40 + 44)
+    assert hlo.Program(HLO, 1000).cost == {"kernels": 13, "bytes": 3 * layer + 2, "loop_tests": 1}
 
 
 def test_the_device_waits_only_for_what_its_calls_do_not_cover():
