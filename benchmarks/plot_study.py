@@ -105,7 +105,7 @@ def plot(arms, measures):
         (max(9, 2.2 * len(panels) + 2), 0.7 + 1.75 * len(rows)), facecolor="white", layout="constrained"
     )
     validated = any(
-        row.get("split") == "validation" for runs in arms.values() for r in runs for row in r.evals
+        len(validation_rows(run, coldest_validation(run))) > 1 for runs in arms.values() for run in runs
     )
     widths = [1.4] * validated + [1] * len(panels)
     grid = figure.subplots(len(rows), len(widths), sharex="col", squeeze=False, width_ratios=widths)

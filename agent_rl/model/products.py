@@ -9,15 +9,15 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from agent_rl import runtime
 from agent_rl.model.sharding import on_cpu
 
-model_jit = functools.partial(
-    jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
-)
+_CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+model_jit = functools.partial(jax.jit, compiler_options=_CUBLAS_ONLY if runtime.has_cuda() else None)
 """`jax.jit` for a program that runs the model. On a GPU, it leaves every product to cuBLAS.
 
-cuBLAS reads a layer's matrix in its stack, where XLA's own kernels and its merged products need a copy. That
-copy took a quarter of a decode step. `XLA_FLAGS` would come too late in a process that has already used JAX.
+cuBLAS reads a layer's matrix in its stack. XLA's own kernels and its merged products need a copy, which takes
+a quarter of a decode step. `XLA_FLAGS` would come too late in a process that has already used JAX.
 """
 
 

@@ -33,7 +33,7 @@ def test_the_figure_follows_the_studys_order_and_repeats_itself(tmp_path, monkey
     assert {"Test success (%), T = 0.7", "Loops (%), T = 0"} <= set(texts)
 
 
-def test_a_study_without_validation_has_no_empty_panel(tmp_path):
+def test_a_study_without_a_validation_curve_has_no_empty_panel(tmp_path):
     write_run(tmp_path / "grpo/seed_0")
     arms = plot_study.ordered_arms(tmp_path)
     tests = ["Test success (%), T = 0.7", "Test success (%), T = 0"]
@@ -45,5 +45,7 @@ def test_a_study_without_validation_has_no_empty_panel(tmp_path):
 
     assert titles() == ["Validation success (%)", *tests]
     (run,) = arms["grpo"]
-    run.evals = [row for row in run.evals if row["split"] == "test"]
-    assert titles() == tests
+    once = [row for row in run.evals if row["split"] == "validation"][:1]
+    tested = [row for row in run.evals if row["split"] == "test"]
+    for run.evals in (once + tested, tested):
+        assert titles() == tests
