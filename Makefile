@@ -26,7 +26,8 @@ test-adapters: $(ADAPTERS)/.installed
 
 # It needs Python 3.12, and no GPU: make test-gpu-compiler PYTHON=python3.12
 test-gpu-compiler: $(GPU)/.installed
-	$(GPU)/bin/pytest tests/sampling/test_kernels.py tests/planning -k "gpu_kernels or for_gpus or (each_kernel and hopper)"
+	$(GPU)/bin/pytest tests/sampling/test_kernels.py tests/sampling/test_benchmark.py tests/planning \
+		-k "gpu_kernels or for_gpus or (each_kernel and hopper)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ model_jit = functools.partial(jax.jit, compiler_options=_CUBLAS_ONLY if runtime.
 """`jax.jit` for a program that runs the model. On a GPU, it leaves every product to cuBLAS.
 
 cuBLAS reads a layer's matrix in its stack. XLA's own kernels and its merged products need a copy, which takes
-a quarter of a decode step. `XLA_FLAGS` would come too late in a process that has already used JAX.
+a quarter of a decode step with jax 0.11. `XLA_FLAGS` would come too late in a process that has used JAX.
 """
 
 

@@ -2,7 +2,11 @@
 
 import pytest
 
+from agent_rl.model import abstract_variables, make_mesh, read_architecture
+from agent_rl.planning.topology import describe
+from agent_rl.sampling.memory import device_bytes
 from benchmarks.sampling import hlo
+from benchmarks.sampling.__main__ import MODEL, compiled_costs
 from benchmarks.sampling.estimate import waits
 from benchmarks.sampling.play import Answer, Decode, DryEngine, Record, Workload
 from tests.training.trees import ARCH, mesh_of
@@ -66,3 +70,12 @@ def test_the_dry_engine_counts_what_two_siblings_need_and_read():
     needed = 3 * 299 + 2 * (1 + 2 + 3)
     assert record.of(Decode) == [Decode(rows=4, steps=3, live=6, read=3 * (2 + 1 + 2) * 128, needed=needed)]
     assert record.new_tokens == 300 and record.fewest_keys == pytest.approx(needed, abs=3)
+
+
+def test_decoding_compiled_for_gpus_copies_no_weights():
+    pytest.importorskip("jax_cuda13_plugin", reason="it needs the extra plan-gpu: make test-gpu-compiler")
+    mesh, arch = make_mesh(1, 1, 1, describe("h100:1").devices), read_architecture(MODEL)
+    variables = abstract_variables(arch, "bfloat16", mesh, "sampling")
+    engine = DryEngine(arch, mesh, "bfloat16", (0, 1), 2048, 32)
+    record = Record([Decode(rows=32, steps=1, live=32, read=0, needed=0)])
+    assert 1 < compiled_costs(engine, variables, record)[0]["bytes"] / device_bytes(variables) < 1.3
